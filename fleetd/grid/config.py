@@ -1,0 +1,138 @@
+"""The home's config.yaml, and the provider keys in the environment."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator
+
+from fleetd.grid.document import Document
+from fleetd.grid.schema import Dollars, Section, Text, Texts
+from fleetd.shared.errors import UserError
+from fleetd.shared.spec import KEY_VARIABLES, ProviderSettings
+from fleetd.shared.text import suggestion
+
+_BUILT_IN = {
+    "local": ProviderSettings(name="local", kind="local"),
+    "runpod": ProviderSettings(name="runpod", kind="runpod", api_url="https://api.runpod.io/v2"),
+}
+_KEYS_OF = {"local": set(), "runpod": {"api_url"}, "ssh": {"hosts", "identity_file", "known_hosts"}}
+_HOST = re.compile(r"([^\s@/-][^\s/]*@)?([\w][\w.-]*|\[[0-9a-fA-F:]+\])(:(?P<port>[0-9]{1,5}))?")
+
+
+def _listen(text: object) -> tuple[str, int]:
+    match = re.fullmatch(r"\[?([\w.:-]+)\]?:([0-9]{1,5})", str(text))
+    if not match or int(match[2]) > 65535:
+        raise ValueError(f'"{text}" is not an address such as 127.0.0.1:9847')
+    return match[1], int(match[2])
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0 or re.search(r"[\s?#@]", text):
+        raise ValueError("must be an address such as https://api.runpod.io/v2, with no key in it")
+    return text.rstrip("/")
+
+
+def _host(text: str) -> str:
+    match = _HOST.fullmatch(text)
+    if not match or not 0 < int(match["port"] or 22) <= 65535:
+        raise ValueError(f'"{text}" is not a host such as gpu1 or me@gpu2:2222')
+    return text
+
+
+def _hosts(hosts: list[str]) -> list[str]:
+    if len(set(map(_host, hosts))) < len(hosts):
+        raise ValueError("a host is listed twice; remove one")
+    return hosts
+
+
+class _Provider(Section):
+    kind: Text | None = None
+    api_url: Annotated[str, AfterValidator(_url)] | None = None
+    hosts: Annotated[Texts, AfterValidator(_hosts)] = []
+    identity_file: Text | None = None
+    known_hosts: Text | None = None
+
+
+class _Limits(Section):
+    budget: Dollars | None = None
+
+
+class _ConfigFile(Section):
+    listen: Annotated[tuple[str, int], BeforeValidator(_listen)] = ("127.0.0.1", 9847)
+    providers: Annotated[dict[str, _Provider], BeforeValidator(lambda value: value or {})] = {}
+    limits: _Limits = _Limits()
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    listen: tuple[str, int]
+    providers: dict[str, ProviderSettings]
+    budget: float | None
+
+    def provider(self, name: str) -> ProviderSettings:
+        if name in self.providers:
+            return self.providers[name]
+        advice = suggestion(name, self.providers) or (
+            f"; use one of {', '.join(self.providers)}, or describe your own hosts in {self.path}"
+        )
+        raise UserError(f'unknown provider "{name}"{advice}')
+
+
+def load_config(path: Path) -> Config:
+    parsed, providers = _ConfigFile(), dict(_BUILT_IN)
+    if path.exists():
+        document = Document(path)
+        parsed = document.validate(_ConfigFile)
+        providers |= {name: _settings(document, name, entry) for name, entry in parsed.providers.items()}
+    return Config(path, parsed.listen, providers, parsed.limits.budget)
+
+
+def _settings(document: Document, name: str, entry: _Provider) -> ProviderSettings:
+    place, kind = ("providers", name), entry.kind or name
+    if kind not in _KEYS_OF:
+        advice = suggestion(kind, _KEYS_OF) or '; for your own machines write "kind: ssh"'
+        raise document.error(
+            (*place, "kind"), f'provider "{name}": this version has the kinds {", ".join(_KEYS_OF)}{advice}'
+        )
+    given: dict[str, Any] = entry.model_dump(exclude_unset=True, exclude={"kind"})
+    for key in given.keys() - _KEYS_OF[kind]:
+        raise document.error((*place, key), f'"{key}" does not apply to a {kind} provider; remove it')
+    if kind == "ssh" and not entry.hosts:
+        raise document.error(place, f'provider "{name}" needs "hosts", such as [gpu1, me@gpu2:2222]')
+    for key in given.keys() & {"identity_file", "known_hosts"}:
+        given[key] = str(document.path.parent / Path(given[key]).expanduser())
+    defaults = _BUILT_IN[kind].model_dump() if kind in _BUILT_IN else {}
+    return ProviderSettings.model_validate(defaults | given | {"name": name, "kind": kind})
+
+
+def provider_key(provider: ProviderSettings, environ: Mapping[str, str]) -> str | None:
+    """The key from the environment; None for a provider that needs none."""
+    if (variable := provider.key_variable) is None:
+        return None
+    key = environ.get(variable, "").strip()
+    if not key:
+        raise UserError(f"{variable} is not set. Export your {provider.name} API key under that name.")
+    if not re.fullmatch(r"[!-~]+", key):
+        raise UserError(f"{variable} holds spaces or unusual characters. Copy the key again.")
+    return key
+
+
+def all_keys(environ: Mapping[str, str]) -> set[str]:
+    """Every provider key in the environment that is long enough to search for."""
+    keys = {environ.get(variable, "").strip() for variable in KEY_VARIABLES.values()}
+    return {key for key in keys if len(key) >= 8}
+
+
+def without_keys(environ: Mapping[str, str]) -> dict[str, str]:
+    keys = all_keys(environ)
+    return {
+        name: value
+        for name, value in environ.items()
+        if name not in KEY_VARIABLES.values() and not any(key in value for key in keys)
+    }

@@ -1,0 +1,162 @@
+"""Reads YAML with every scalar kept as written, and remembers each line for error messages."""
+
+import codecs
+import re
+import typing
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+
+from fleetd.shared.errors import UserError
+from fleetd.shared.text import suggestion
+
+Value: TypeAlias = str | list["Value"] | dict[str, "Value"]
+Place: TypeAlias = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
+
+MAX_BYTES = 4 * 2**20
+MAX_VALUES = 500_000  # after aliases are expanded
+MAX_DEPTH = 20
+_SHAPES = {
+    "string_type": "must be a single value, not a list or mapping; put it in quotes if it starts with [ or {",
+    "dict_type": "must be a mapping, such as {name: value}",
+    "model_type": "must be a mapping, such as {name: value}",
+    "list_type": "must be a list, such as [a, b]",
+}
+
+
+class Document:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[Place, int] = {}
+        self._values = 0
+        root = self._compose(self._read())
+        self.data: Value = {} if root is None else self._convert(root, ())
+
+    def error(self, place: Sequence[str | int], message: str) -> UserError:
+        """An error on the line of `place`, or of the nearest thing around it."""
+        place = tuple(place)
+        while place and place not in self._lines:
+            place = place[:-1]
+        return self._error_at(self._lines.get(place, 1), message)
+
+    def line(self, place: Place) -> int:
+        return self._lines[place]
+
+    def validate(self, model: type[Model]) -> Model:
+        if not isinstance(self.data, dict):
+            raise self.error((), 'expected "key: value" lines at the top level')
+        try:
+            return model.model_validate(self.data)
+        except ValidationError as invalid:
+            # A misspelt key also shows up as a missing one; the misspelling is the cause.
+            first = min(invalid.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        place, kind = first["loc"], first["type"]
+        key = ".".join(part for part in place if isinstance(part, str))
+        if kind == "extra_forbidden":
+            raise self.error(place, _unknown_key(model, place, key))
+        if kind == "missing":
+            raise self.error(place, f'"{key}" is missing; add it')
+        raise self.error(place, f"{key}: {_SHAPES.get(kind, first['msg'].removeprefix('Value error, '))}")
+
+    def _error_at(self, line: int, message: str) -> UserError:
+        return UserError(f"{self.path}:{line}: {message}")
+
+    def _read(self) -> str:
+        try:
+            with self.path.open("rb") as file:
+                raw = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise UserError(f"{self.path}: {error.strerror}. Give the path of a YAML file.") from error
+        if len(raw) > MAX_BYTES:
+            raise UserError(f"{self.path}: larger than {MAX_BYTES // 2**20} MiB. Split it into several files.")
+        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        try:
+            return raw.decode("utf-16" if utf16 else "utf-8-sig")
+        except UnicodeDecodeError as error:
+            line = raw.count(b"\n", 0, error.start) + 1
+            raise self._error_at(line, "this is not UTF-8 text; save the file as UTF-8") from error
+
+    def _compose(self, text: str) -> Node | None:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                root: Node | None = YAML(typ="safe", pure=True).compose(text)
+        except MarkedYAMLError as error:
+            raise self._syntax_error(text, error) from error
+        except YAMLError as error:
+            line = text.count("\n", 0, getattr(error, "position", 0)) + 1
+            raise self._error_at(line, "holds a control character; save the file as plain UTF-8 text") from error
+        except RecursionError as error:
+            raise self._error_at(1, f"nested more than {MAX_DEPTH} deep; flatten it") from error
+        return root
+
+    def _syntax_error(self, text: str, error: MarkedYAMLError) -> UserError:
+        unclosed = re.search("flow|quoted|simple key", error.context or "")
+        mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
+        lines = text.split("\n")
+        line = min(mark.line if mark else 0, len(lines) - 1)
+        if "\t" in lines[line]:
+            advice = "Use spaces, not tabs."
+        else:
+            advice = 'Check the indentation and brackets, and quote a value that holds ": " or starts with *.'
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        return self._error_at(line + 1, f"not valid YAML ({problem}). {advice}")
+
+    def _convert(self, node: Node, place: Place) -> Value:
+        line = self._lines.setdefault(place, node.start_mark.line + 1)
+        self._values += 1
+        if len(place) > MAX_DEPTH:
+            raise self._error_at(line, f"nested more than {MAX_DEPTH} deep, or an alias holds itself")
+        if self._values > MAX_VALUES:
+            raise self._error_at(line, f"expands to more than {MAX_VALUES:,} values; use fewer aliases")
+        if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
+            raise self._error_at(line, f'"{node.tag}" is read as a YAML tag; put the value in quotes')
+        if isinstance(node, ScalarNode):
+            if re.search("[\0\ud800-\udfff]", node.value):
+                raise self._error_at(line, "holds a character that no shell variable can; remove it")
+            return str(node.value)
+        if isinstance(node, MappingNode):
+            return self._mapping(node, place)
+        return [self._convert(item, (*place, index)) for index, item in enumerate(node.value)]
+
+    def _mapping(self, node: MappingNode, place: Place) -> dict[str, Value]:
+        merged: dict[str, Value] = {}
+        own: dict[str, Value] = {}
+        for key_node, value_node in node.value:
+            line = key_node.start_mark.line + 1
+            if not isinstance(key_node, ScalarNode):
+                raise self._error_at(line, "a key must be plain text; to use an axis in a command, write $name")
+            key = str(key_node.value)
+            if key in own:
+                first = self._lines[(*place, key)]
+                raise self._error_at(line, f'"{key}" is given twice, on lines {first} and {line}; keep one')
+            self._lines[(*place, key)] = line
+            value = self._convert(value_node, (*place, key))
+            if not str(key_node.tag).endswith(":merge"):
+                own[key] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    raise self._error_at(line, '"<<" merges mappings only')
+                merged = source | merged
+        return merged | own
+
+
+def _unknown_key(model: Any, place: Place, key: str) -> str:
+    for part in place[:-1]:
+        if isinstance(model, type) and issubclass(model, BaseModel):
+            model = model.model_fields[str(part)].annotation
+        else:
+            model = typing.get_args(model)[-1]
+    name = str(place[-1])
+    if name in getattr(model, "UNSUPPORTED", ()):
+        return f'"{key}" is not supported by this version of fleetd; remove it'
+    known = list(model.model_fields)
+    return f'unknown key "{key}"' + (suggestion(name, known) or f"; the keys here are {', '.join(known)}")

@@ -1,0 +1,63 @@
+"""Durations, sizes, money and counts, as people write them. Each parser raises ValueError with advice."""
+
+import re
+
+_NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)"
+_SECONDS = {
+    name: seconds
+    for names, seconds in (
+        ("ms", 0.001),
+        ("s sec secs second seconds", 1),
+        ("m min mins minute minutes", 60),
+        ("h hr hrs hour hours", 3600),
+        ("d day days", 86400),
+    )
+    for name in names.split()
+}
+# Cards and disks are sold by a round figure whichever unit is meant, so GB and GiB are the same here.
+_GIGABYTES = {"m": 0.001, "g": 1, "t": 1000}
+
+
+def _text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be a single value, not a list or mapping")
+    return value.strip().lower()
+
+
+def parse_duration(value: object) -> float:
+    text = _text(value)
+    part = rf"({_NUMBER})\s*([a-z]+)\s*"
+    parts = re.findall(part, text) if re.fullmatch(f"(?:{part})+", text) else []
+    if not parts or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError(f'"{value}" is not a duration; give it a unit, as in 90s, 5m or 1h30m')
+    seconds = float(sum(float(number) * _SECONDS[unit] for number, unit in parts))
+    if not 0 < seconds <= 366 * 86400:
+        raise ValueError("must be more than zero and at most a year")
+    return seconds
+
+
+def parse_size(value: object) -> float:
+    match = re.fullmatch(rf"({_NUMBER})\s*([mgt])(?:i?b|i)?", _text(value))
+    if not match or not 0 < float(match[1]) < 1e9:
+        raise ValueError(f'"{value}" is not a size; give it a unit, as in 48GB')
+    return float(match[1]) * _GIGABYTES[match[2]]
+
+
+def parse_dollars(value: object) -> float:
+    match = re.fullmatch(rf"\$?\s*({_NUMBER})", _text(value))
+    if not match or not 0 < float(match[1]) < 1e9:
+        raise ValueError(f'"{value}" is not an amount of dollars above zero, such as 20 or 0.75')
+    return float(match[1])
+
+
+def parse_count(value: object, least: int = 1) -> int:
+    text = _text(value)
+    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < least:
+        raise ValueError(f'"{value}" is not a whole number of {least} or more')
+    return int(text)
+
+
+def parse_switch(value: object) -> bool | None:
+    """None when the value is not a yes or a no."""
+    words = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+    return words.get(_text(value))

@@ -1,0 +1,77 @@
+"""The budget, held in escrow as one share for each pod.
+
+A pod that can't hear the daemon may use all of its share, so a share only grows, and is freed when the pod
+is gone. The shares aim to run out together. The end of one is counted in the pod's margins:
+
+    5 before   the daemon halts the pod and fetches
+    4 before   the pod stops its own bill
+    1 before   the daemon terminates it, fetched or not
+"""
+
+import math
+
+from fleetd.planner.model import Grant, PodView, Snapshot
+
+DRAIN_MARGINS = 5
+SELF_STOP_MARGINS = 4
+FORCE_MARGINS = 1
+_MARGIN_PART = 0.02  # of the time that the budget buys the whole fleet
+_MARGIN_SECONDS = (1.5, 45.0)
+_LEAST_GRANT = 0.1  # of what the pod has left; each grant is a commit and a round trip
+
+
+def seconds_bought(dollars: float, rate: float) -> float:
+    return dollars / rate * 3600 if rate > 0 else math.inf
+
+
+class Purse:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._pods = snapshot.pods
+        self._active = [pod for pod in self._pods if pod.active]
+        self._shares = {pod.name: pod.share for pod in self._pods}
+        self._max_pods = snapshot.spec.max_pods
+        self._budget = snapshot.spec.budget or math.inf
+        self.free = self._budget - snapshot.spent_on_gone - sum(max(pod.share, pod.spent) for pod in self._pods)
+        self._unspent = self.free + sum(max(0, pod.share - pod.spent) for pod in self._active)
+        self._rate = sum(pod.rate for pod in self._active)
+
+    def margin(self, rate: float) -> float:
+        least, most = _MARGIN_SECONDS
+        return min(most, max(least, _MARGIN_PART * seconds_bought(self._budget, rate * self._max_pods)))
+
+    def horizon(self, more: float = 0) -> float:
+        """Seconds that the money lasts for the active pods, with `more` dollars an hour beside them."""
+        return seconds_bought(self._unspent, self._rate + more)
+
+    def left(self, pod: PodView) -> float:
+        return seconds_bought(self._shares[pod.name] - pod.spent, pod.rate)
+
+    def working_time(self, pod: PodView) -> float:
+        """The longest that it could work on, if no other pod were rented."""
+        reach = min(self.horizon(), self.left(pod) + seconds_bought(max(0, self.free), pod.rate))
+        return max(self.left(pod), reach) - DRAIN_MARGINS * pod.margin
+
+    def affordable(self, wanted: int, rate: float, work: float) -> int:
+        """How many more pods leave each of them `work` seconds."""
+        if rate <= 0:
+            return wanted
+        # Twice over beside other pods, so that money held back is released before any of those must drain.
+        need = work + DRAIN_MARGINS * self.margin(rate) * (2 if self._active else 1.2)
+        by_horizon = (self._unspent * 3600 / need - self._rate) / rate
+        by_free = self.free * 3600 / need / rate
+        alone = not self._active and self.free * 3600 / rate >= need
+        return max(int(alone and wanted > 0), math.floor(min(wanted, by_horizon, by_free)))
+
+    def first_share(self, rate: float, wanted: int) -> float:
+        return min(self.free / wanted, rate * self.horizon(rate * wanted) / 3600) if rate > 0 else 0
+
+    def grants(self, held_back: float) -> list[Grant]:
+        """Top up the active pods, keeping enough for `held_back` dollars an hour of pods to come."""
+        grants = []
+        for pod in sorted((pod for pod in self._active if pod.rate > 0), key=self.left):
+            more = min(self.free, pod.spent + pod.rate * self.horizon(held_back) / 3600 - pod.share)
+            if more > _LEAST_GRANT * max(pod.share - pod.spent, pod.rate * pod.margin / 3600):
+                self.free -= more
+                self._shares[pod.name] += more
+                grants.append(Grant(pod.name, self._shares[pod.name]))
+        return grants

@@ -1,0 +1,82 @@
+# shellcheck shell=sh
+# Shared by runner.sh and step.sh, which set $root first.
+#
+#   job/  work/          the shipped commands and files
+#   data/                survives a stop, where the provider allows
+#     spool/STEP         a staged attempt's variables
+#     claims/STEP        made once, by whoever starts the attempt or takes it back
+#     markers/STEP       "BEGAN", "BEGAN ENDED CODE CAUSE GPU" or "back"
+#     attempts/STEP/     log.txt and out/
+#
+# Every process of a pod carries FLEETD_TAG=NONCE/..., so none is ever killed by name.
+
+data=${root:?}/data
+nonce=
+if [ -f "$data/nonce" ]; then read -r nonce <"$data/nonce"; fi
+
+have() { command -v "$1" >/dev/null 2>&1; }
+
+# Sets $now, in hundredths of a second.
+clock() {
+    if [ -r /proc/uptime ]; then
+        read -r now _ </proc/uptime
+        now=$((${now%.*} * 100 + 1${now#*.} - 100))
+    else
+        now=$(($(date +%s) * 100))
+    fi
+}
+
+# Opened for reading too, so that it does not block when nobody listens.
+poke() { for fifo; do if [ -p "$fifo" ]; then echo 1<>"$fifo"; fi; done; }
+
+mark() {
+    echo "$2" >"$data/markers/.$1.$$" && mv -f "$data/markers/.$1.$$" "$data/markers/$1" || return 1
+    poke "$root"/news.*
+}
+
+# Sets $pids to the processes with tag $1, in session $2 or writing to log $3, and their descendants.
+# One sign is not enough: a child can leave its session, clear its environment or close its files.
+family() {
+    pids=
+    if [ ! -r /proc/self/stat ]; then
+        if [ -n "$2" ] && kill -0 "-$2" 2>/dev/null; then pids=-$2; fi
+        return 0
+    fi
+    found=$(
+        grep -lsF "FLEETD_TAG=${nonce:?}/$1" /proc/[0-9]*/environ
+        [ -z "$2" ] || grep -lsE "\) [^Z] [0-9]+ [0-9]+ $2 " /proc/[0-9]*/stat
+        [ -z "$3" ] || for entry in /proc/[0-9]*; do
+            # shellcheck disable=SC3013
+            if [ "$entry/fd/9" -ef "$3" ] || [ "$entry/fd/2" -ef "$3" ]; then echo "$entry/"; fi
+        done
+    )
+    while [ -n "$found" ]; do
+        parents=
+        for entry in $found; do
+            entry=${entry#/proc/}
+            entry=${entry%%/*}
+            case " $pids $$ " in *" $entry "*) ;; *) pids="$pids $entry" parents="$parents|$entry" ;; esac
+        done
+        [ -n "$parents" ] || break
+        found=$(grep -lsE "\) [^Z] (${parents#|}) " /proc/[0-9]*/stat)
+    done
+}
+
+# Ends a family: TERM, two seconds to clean up, then KILL.
+# shellcheck disable=SC2086
+end_family() {
+    family "$@"
+    [ -n "$pids" ] || return 0
+    # Remembered, because a child known only by its parent is out of sight once the parent dies.
+    first=$pids
+    kill -TERM $pids 2>/dev/null
+    for round in 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15; do
+        if [ "$round" = 1 ]; then sleep 0.02; else sleep 0.2; fi
+        family "$@"
+        for entry in $first; do
+            if grep -qsE '\) [^Z] ' "/proc/$entry/stat"; then pids="$pids $entry"; fi
+        done
+        [ -n "$pids" ] || return 0
+        [ "$round" -le 10 ] || kill -KILL $pids 2>/dev/null
+    done
+}

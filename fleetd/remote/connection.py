@@ -1,0 +1,166 @@
+"""One SSH connection, on which every wait is bounded and a lost link is told from a failed command."""
+
+import re
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import anyio
+
+from fleetd.shared.errors import CommandFailed, LinkDown
+from fleetd.shared.offers import Address
+from fleetd.shared.ssh import asyncssh
+from fleetd.shared.text import printable
+
+T = TypeVar("T")
+
+SENTINEL = b"--fleetd--\n"
+CONNECT_SECONDS = 15
+COMMAND_SECONDS = 60
+KEEPALIVE_SECONDS = 5  # a frozen peer is noticed after four of these
+MAX_CHANNELS = 6  # sshd refuses more than 10 at once, and frees them late
+MAX_REPLY_BYTES = 64 * 2**20
+CHUNK_BYTES = 2**20
+
+
+@contextmanager
+def _as_link_down() -> Iterator[None]:
+    try:
+        yield
+    except asyncssh.HostKeyNotVerifiable as error:
+        raise LinkDown("its host key is unknown or has changed; log in once with ssh to check it") from error
+    except asyncssh.PermissionDenied as error:
+        raise LinkDown("it did not accept the SSH key") from error
+    except TimeoutError as error:
+        raise LinkDown("it did not answer in time") from error
+    except (asyncssh.Error, OSError) as error:
+        raise LinkDown(printable(str(error)) or "the connection was lost") from error
+
+
+async def _within(seconds: float, call: Awaitable[T]) -> T:
+    with _as_link_down(), anyio.fail_after(seconds):
+        return await call
+
+
+class Command:
+    """A command under way. `patience` bounds each wait, not the whole, so large transfers go through."""
+
+    def __init__(self, process: asyncssh.SSHClientProcess[bytes], patience: float) -> None:
+        self._process, self._patience = process, patience
+
+    async def feed(self, chunks: Iterable[bytes]) -> None:
+        try:
+            for chunk in chunks:
+                self._process.stdin.write(chunk)
+                await _within(self._patience, self._process.stdin.drain())
+            self._process.stdin.write_eof()
+        except (BrokenPipeError, LinkDown) as error:
+            # A command that ended early is judged by its status.
+            if self._process.exit_status is None:
+                raise LinkDown("the connection was lost") from error
+
+    async def read(self, size: int = CHUNK_BYTES) -> bytes:
+        return await _within(self._patience, self._process.stdout.read(size))
+
+    async def skip_login_noise(self) -> None:
+        for _ in range(1000):
+            line = await _within(self._patience, self._process.stdout.readline())
+            if not line or line.endswith(SENTINEL):
+                return
+        raise CommandFailed("the login shell prints without end")
+
+    async def read_errors(self) -> bytes:
+        """All of stderr. It shares a window with stdout, so it must be read meanwhile."""
+        kept = bytearray()
+        with _as_link_down():
+            while chunk := await self._process.stderr.read(CHUNK_BYTES):
+                kept += chunk[: max(0, 4 * MAX_REPLY_BYTES - len(kept))]
+        return bytes(kept)
+
+    async def check(self, errors: bytes) -> None:
+        await _within(self._patience, self._process.wait_closed())
+        if self._process.exit_status is None:
+            raise LinkDown("the connection was lost")
+        if self._process.exit_status != 0:
+            lines = printable(errors[-4096:].decode(errors="replace")).splitlines()
+            said = "; ".join([line for line in lines if not re.match(r"\\?[0-9a-f]{64} ", line)][-3:])
+            raise CommandFailed(said or f"a command ended with status {self._process.exit_status}")
+
+
+class Connection:
+    def __init__(self, ssh: asyncssh.SSHClientConnection) -> None:
+        self._ssh = ssh
+        self._channels = anyio.Semaphore(MAX_CHANNELS)
+
+    @asynccontextmanager
+    async def open(self, command: str, patience: float = COMMAND_SECONDS) -> AsyncIterator[Command]:
+        async with self._channels:
+            process = await _within(COMMAND_SECONDS, self._ssh.create_process(command, encoding=None))
+            try:
+                yield Command(process, patience)
+            finally:
+                process.close()
+
+    async def run(self, command: str, stdin: Iterable[bytes] = ()) -> bytes:
+        """What the command printed after the sentinel line."""
+        async with self.open(command) as running:
+            await running.feed(stdin)
+            await running.skip_login_noise()
+            output = bytearray()
+            while chunk := await running.read():
+                output += chunk
+                if len(output) > MAX_REPLY_BYTES:
+                    raise CommandFailed("a command printed far too much")
+            await running.check(await _within(COMMAND_SECONDS, running.read_errors()))
+        return bytes(output)
+
+    async def run_script(self, script: str) -> str:
+        # Through stdin, so the login shell may be any. In braces, so half a script never runs.
+        text = f"{{\nprintf %s '{SENTINEL.decode()}'\n{script}\n}} </dev/null\n"
+        return (await self.run("sh", [text.encode(errors="surrogateescape")])).decode(errors="replace")
+
+
+def _options(address: Address, home_key: Path) -> dict[str, Any]:
+    options: dict[str, Any] = {"port": address.port or (), "username": address.user or ()}
+    if address.host_key:
+        pinned = [asyncssh.import_public_key(address.host_key)]
+        return options | {
+            "config": None,
+            "known_hosts": (pinned, [], []),
+            "client_keys": [str(home_key)],
+            "agent_path": None,
+            "gss_host": None,
+        }
+    if address.identity_file:
+        options["client_keys"] = [address.identity_file]
+    if address.known_hosts:
+        options["known_hosts"] = address.known_hosts
+    # A key with a passphrase is for the agent to serve.
+    return options | {"ignore_encrypted": True}
+
+
+@asynccontextmanager
+async def connect(address: Address, home_key: Path) -> AsyncIterator[Connection]:
+    try:
+        opening = asyncssh.connect(
+            address.host,
+            **_options(address, home_key),
+            # The default, chacha20, costs up to 1.7 times the CPU.
+            encryption_algs="^aes128-gcm@openssh.com",
+            compression_algs=["none", "zlib@openssh.com"],
+            keepalive_interval=KEEPALIVE_SECONDS,
+            keepalive_count_max=3,
+            agent_forwarding=False,
+            x11_forwarding=False,
+            request_pty=False,
+            env={},
+            send_env=[],
+        )
+        ssh = await _within(CONNECT_SECONDS, opening)
+    except ValueError as error:
+        raise LinkDown(f"the SSH configuration or a key can't be read: {error}") from error
+    try:
+        yield Connection(ssh)
+    finally:
+        ssh.abort()

@@ -1,0 +1,165 @@
+"""The link to a pod: runner.sh's verbs over one SSH connection."""
+
+import hashlib
+import io
+import re
+import secrets
+import shlex
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+import anyio
+import anyio.from_thread
+import anyio.to_thread
+
+from fleetd.remote import script, wire
+from fleetd.remote.connection import CHUNK_BYTES, MAX_REPLY_BYTES, Command, Connection, connect
+from fleetd.shared import cards
+from fleetd.shared.errors import BadCopy, CommandFailed, LinkDown
+from fleetd.shared.link import Hello, Job, Link, Orders, Report, Sums
+from fleetd.shared.offers import Address
+from fleetd.shared.tasks import task_group
+
+T = TypeVar("T")
+
+WATCH_SILENCE_SECONDS = 30  # the runner reports every 3
+FETCH_SILENCE_SECONDS = 600  # checksums of large files can end long after the archive
+
+
+@cache
+def _installer() -> str:
+    """Writes the scripts unless they are current, so that a pod with a full disk can still be drained."""
+    scripts = {name: script(name) for name in ("common.sh", "step.sh", "runner.sh")}
+    version = hashlib.sha256("".join(scripts.values()).encode()).hexdigest()[:16]
+    writes = "".join(
+        f"printf %s {shlex.quote(text)} >.new.$$ && mv -f .new.$$ {name} || exit 1\n"
+        for name, text in scripts.items()
+    )
+    return f"if [ ! -f runner.sh ] || ! grep -qs {version} version; then\n{writes}echo {version} >version\nfi\n"
+
+
+class _Stream(io.RawIOBase):
+    """A command's output, for a worker thread to read."""
+
+    def __init__(self, command: Command) -> None:
+        self._command = command
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        chunk = anyio.from_thread.run(self._command.read, len(buffer))
+        buffer[: len(chunk)] = chunk
+        return len(chunk)
+
+
+class SshLink:
+    def __init__(self, connection: Connection, folder: str) -> None:
+        self._connection = connection
+        self._folder = ("" if folder.startswith("/") else "~/") + shlex.quote(folder)
+
+    def _verb(self, *words: str) -> str:
+        return f"sh {self._folder}/runner.sh {shlex.join(words)}"
+
+    async def hello(self) -> Hello:
+        text = await self._connection.run_script(
+            f"cd {self._folder} || exit 1\n{_installer()}{self._verb('hello', secrets.token_hex(8))}"
+        )
+        nonce = re.search(r"^nonce (\w{1,32})$", text, re.MULTILINE)
+        free = re.search(r"^disk .* ([0-9]{1,15}) +\S+% ", text, re.MULTILINE)
+        report = wire.parse_report(text)
+        if not nonce:
+            raise CommandFailed("the runner's greeting can't be read")
+        return Hello(nonce[1], report, int(free[1]) * 1024 / 1e9 if free else None)
+
+    async def cards(self) -> list[cards.Card]:
+        text = await self._connection.run_script(
+            f"cd {self._folder} && . ./image.env\n"
+            f'{cards.QUERY} ${{FLEETD_CARDS:+-i "$FLEETD_CARDS"}} 2>/dev/null || true'
+        )
+        return cards.parse_cards(text)
+
+    async def start(self, job: Job) -> None:
+        with job.bundle.open("rb") as bundle:
+            await self._connection.run(self._verb("ship"), iter(partial(bundle.read, CHUNK_BYTES), b""))
+        await self._connection.run(self._verb("start"), [wire.job_archive(job)])
+
+    @asynccontextmanager
+    async def watch(self) -> AsyncIterator[AsyncIterator[Report]]:
+        async with self._connection.open(self._verb("watch"), WATCH_SILENCE_SECONDS) as command:
+            await command.feed([])
+            yield _Reports(command)
+
+    async def send(self, orders: Orders) -> Report:
+        reply = await self._connection.run(self._verb("orders"), [wire.orders_script(orders).encode()])
+        return wire.parse_report(reply.decode(errors="replace"))
+
+    async def fetch(self, steps: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
+        errors = b""
+        spoiled: BadCopy | None = None
+
+        async def read_errors() -> None:
+            nonlocal errors
+            errors = await command.read_errors()
+
+        async with self._connection.open(self._verb("fetch", *steps), FETCH_SILENCE_SECONDS) as command:
+            async with task_group() as tasks:
+                tasks.start_soon(read_errors)
+                await command.feed([])
+                await command.skip_login_noise()
+                try:
+                    unpacked = await anyio.to_thread.run_sync(
+                        unpack, io.BufferedReader(_Stream(command), CHUNK_BYTES)
+                    )
+                except BadCopy as error:
+                    spoiled = error
+                # What follows the archive's end is padding.
+                for _ in range(100):
+                    if not await command.read():
+                        break
+                else:
+                    raise spoiled or BadCopy("the archive goes on past its end")
+            # A link that dropped explains a short archive, and is not the pod's fault.
+            await command.check(errors)
+        if spoiled:
+            raise spoiled
+        return unpacked, wire.parse_sums(errors.decode(errors="replace"))
+
+    async def read_log(self, step: str, offset: int) -> bytes:
+        return await self._connection.run(self._verb("log", step, str(-offset) if offset < 0 else f"+{offset + 1}"))
+
+
+class _Reports:
+    """Each report is a whole picture, so of several that have arrived only the last is read."""
+
+    def __init__(self, command: Command) -> None:
+        self._command, self._buffer = command, b""
+
+    def __aiter__(self) -> "_Reports":
+        return self
+
+    async def __anext__(self) -> Report:
+        while b"\nend\n" not in self._buffer:
+            chunk = await self._command.read()
+            if not chunk or len(self._buffer) > MAX_REPLY_BYTES:
+                raise LinkDown("the event stream ended")
+            self._buffer += chunk
+        *_, last, self._buffer = self._buffer.split(b"\nend\n")
+        return wire.parse_report(last.decode(errors="replace") + "\nend\n")
+
+
+class Dialer:
+    def __init__(self, home_key: Path) -> None:
+        self._home_key = home_key
+
+    @asynccontextmanager
+    async def dial(self, address: Address) -> AsyncIterator[Link]:
+        async with connect(address, self._home_key) as connection:
+            yield SshLink(connection, address.folder)
+
+    async def run_script(self, address: Address, text: str) -> str:
+        async with connect(address, self._home_key) as connection:
+            return await connection.run_script(text)

@@ -1,0 +1,203 @@
+#!/bin/sh
+# The pod's side of the link: `sh runner.sh VERB`. Every verb is safe to repeat.
+# shellcheck disable=SC2015,SC2317
+root=$(cd "${0%/*}" && pwd) || exit 1
+set -- "$root" "${FLEETD_TAG-}" "$@"
+# An SSH session does not inherit the image's ENV, and nvidia-smi may be on its PATH alone.
+# shellcheck disable=SC1091
+if [ -f "$root/image.env" ]; then . "$root/image.env"; fi
+root=$1 own_tag=$2
+shift 2
+PATH=$PATH:/usr/bin:/bin
+# shellcheck source=fleetd/remote/common.sh
+. "$root/common.sh"
+
+# An open file, unlike a pid alone, is not fooled by a reboot or by a pid that was reused.
+holds_lock() {
+    [ -f "$1" ] && read -r pid <"$1" || return 1
+    # shellcheck disable=SC3013
+    if [ -r /proc/self/stat ]; then [ "/proc/$pid/fd/3" -ef "$root/wake" ]; else kill -0 "$pid" 2>/dev/null; fi
+}
+
+running() {
+    for lock in "$root"/lock.*; do holds_lock "$lock" && return 0; done
+    return 1
+}
+
+report() {
+    clock
+    if running; then echo "report $now 1"; else echo "report $now 0"; fi
+    for marker in "$data"/markers/*; do
+        { read -r line <"$marker"; } 2>/dev/null && echo "marker ${marker##*/} $line"
+    done
+    echo end
+}
+
+claim() {
+    set -C
+    if { echo "$2" >"$data/claims/$1"; } 2>/dev/null; then won=yes; else won=; fi
+    set +C
+    [ -n "$won" ]
+}
+
+# Ends whatever a dead runner left running, and closes its markers with cause $1.
+settle() {
+    for marker in "$data"/markers/*; do
+        [ -f "$marker" ] && read -r began rest <"$marker" || continue
+        [ "$began" != back ] && [ -z "$rest" ] || continue
+        step=${marker##*/} session=
+        [ -r /proc/self/stat ] || read -r session <"$data/attempts/$step.pid"
+        end_family step "$session" "$data/attempts/$step/log.txt"
+        read -r began rest <"$marker"
+        [ -n "$rest" ] || mark "$step" "$began $began 0 $1 unknown"
+    done
+    end_family step "" ""
+}
+
+end_runner() {
+    { echo >"$root/halted"; } 2>/dev/null
+    if running; then kill -KILL "$pid"; fi
+    settle "$1"
+    rm -f "$root/busy"
+}
+
+run_step() { FLEETD_TAG=$nonce/step sh "$root/step.sh" "$1" 3<&-; }
+
+verb_hello() {
+    mkdir -p "$data/inbox" "$data/spool" "$data/claims" "$data/markers" "$data/attempts" "$root/work" || exit 1
+    if [ -z "$nonce" ]; then
+        nonce=$1
+        echo "$nonce" >"$data/nonce" || exit 1
+    fi
+    echo "nonce $nonce"
+    df -Pk "$root/work" | sed -n '2s/^/disk /p'
+    report
+}
+
+verb_ship() { tar -xof - -C "$root/work"; }
+
+verb_start() {
+    if running; then return; fi
+    mask=$(umask)
+    umask 077
+    mkdir -p "$root/job" && tar -xof - -C "$root/job" || exit 1
+    umask "$mask"
+    [ -p "$root/wake" ] || mkfifo "$root/wake" || exit 1
+    # Not `&`, whose children ignore SIGINT. The second setsid leads a group, so it forks.
+    if have setsid; then set -- setsid setsid; else set -- perl -MPOSIX -e 'exit if fork; setsid; exec @ARGV'; fi
+    # The pipe closes once the runner is ready.
+    FLEETD_TAG=$nonce/runner "$@" sh "$root/runner.sh" loop </dev/null 2>&1 | cat >&2
+    running
+}
+
+verb_loop() {
+    exec 3<>"$root/wake"
+    echo $$ >"$root/pid.$$" || exit 1
+    # A lock is never removed, so of two runners that find a dead one, only one takes the next.
+    turn=0
+    until ln "$root/pid.$$" "$root/lock.$turn" 2>/dev/null; do
+        if [ ! -f "$root/lock.$turn" ] || holds_lock "$root/lock.$turn"; then exit; fi
+        turn=$((turn + 1))
+    done
+    settle restart
+    rm -rf "$data"/markers/setup "$data"/markers/check "$data"/attempts/setup* "$data"/attempts/check*
+    for staged in "$data"/spool/*; do
+        step=${staged##*/}
+        if [ ! -f "$data/markers/$step" ] && grep -qs run "$data/claims/$step"; then rm "$data/claims/$step"; fi
+    done
+    exec >"$root/runner.log" 2>&1
+
+    echo $$ >"$root/busy"
+    if run_step setup && run_step check; then ready=yes; else ready=; fi
+    while [ ! -f "$root/halted" ]; do
+        for staged in "$data"/spool/*; do
+            [ -n "$ready" ] && [ -f "$staged" ] || continue
+            echo $$ >"$root/busy"
+            if claim "${staged##*/}" run; then run_step "${staged##*/}" || exit 1; fi
+            [ -f "$data/claims/${staged##*/}" ] && rm -f "$staged" || exit 1
+        done
+        set -- "$data"/spool/*
+        if [ -z "$ready" ] || [ ! -f "$1" ]; then
+            echo >"$root/busy"
+            read -r _ <&3
+        fi
+    done
+}
+
+verb_watch() {
+    [ "$own_tag" = "$nonce/watch" ] || FLEETD_TAG=$nonce/watch exec sh "$root/runner.sh" watch
+    # A watcher whose link is dead stops reading, and must not hold up the runner.
+    rm -f "$root"/news.*
+    mkfifo "$root/news.$$" || exit 1
+    exec 3<>"$root/news.$$"
+    {
+        while sleep 3 && kill -0 $$ && [ -p "$root/news.$$" ]; do echo; done
+        echo quit
+    } >&3 2>/dev/null &
+    word=
+    while [ -z "$word" ] && report; do read -r word <&3; done
+}
+
+stage() {
+    [ -f "$data/claims/$1" ] || printf %s "$2" >"$data/inbox/$1" || exit 1
+}
+
+commit() {
+    set -- "$data"/inbox/*
+    [ ! -f "$1" ] || mv -f "$@" "$data/spool/" || exit 1
+    poke "$root/wake"
+}
+
+take_back() {
+    for step; do
+        if claim "$step" back || grep -qs back "$data/claims/$step"; then mark "$step" back; fi
+    done
+}
+
+forget() {
+    for step; do
+        set -- "$@" "$data/spool/$step" "$data/markers/$step" "$data/attempts/$step"
+        for suffix in pid gpu cause active; do set -- "$@" "$data/attempts/$step.$suffix"; done
+        shift
+    done
+    rm -rf "$@" 2>/dev/null
+}
+
+timers() {
+    now=$(date +%s)
+    echo "$((now + $1)) $((now + $2))" >"$data/timers.$$" && mv -f "$data/timers.$$" "$data/timers"
+}
+
+halt() { end_runner halt; }
+
+# The orders arrive inside braces, so a list that was cut short does not run at all.
+verb_orders() {
+    eval "$(cat)" || exit 1
+    report
+}
+
+# The checksums go to stderr, so that they are computed meanwhile and need no room on a full disk.
+verb_fetch() {
+    cd "$data/attempts" || exit 1
+    chmod -R u+rX "$@" 2>/dev/null
+    if have sha256sum; then sum=sha256sum; else sum="shasum -a 256"; fi
+    # shellcheck disable=SC2086
+    find "$@" -type f -exec $sum {} + >&2 &
+    COPYFILE_DISABLE=1 tar -cf - "$@" && wait $!
+}
+
+verb_log() {
+    if [ -f "$data/attempts/$1/log.txt" ]; then tail -c "$2" "$data/attempts/$1/log.txt" | head -c 1048576; fi
+}
+
+verb_release() {
+    [ -n "$nonce" ] || return 0
+    end_runner halt
+    end_family "" "" ""
+}
+
+# Whatever the login shell printed comes before this line.
+case $1 in loop | release) ;; *) echo "--fleetd--" ;; esac
+verb=verb_$1
+shift
+"$verb" "$@"

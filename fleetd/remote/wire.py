@@ -1,0 +1,80 @@
+"""The text that goes to runner.sh, and the text that comes back. Nothing from a pod is trusted."""
+
+import io
+import math
+import re
+import shlex
+import tarfile
+from collections import Counter, defaultdict
+
+from fleetd.shared.errors import CommandFailed
+from fleetd.shared.link import Job, Marker, Orders, Report, Sums
+from fleetd.shared.text import exports
+
+_STEP = r"setup|check|[0-9]{10}"
+_NUMBER = r"([0-9]{1,15})"
+_HEAD = re.compile(rf"^report {_NUMBER} ([01])$", re.MULTILINE | re.ASCII)
+_MARKER = re.compile(
+    rf"^marker ({_STEP}) (?:back|{_NUMBER}(?: {_NUMBER} {_NUMBER} (exit|timeout|stall|halt|restart) (\w+))?)$",
+    re.MULTILINE | re.ASCII,
+)
+_SUM = re.compile(rf"^\\?([0-9a-f]{{64}}) [ *]({_STEP})/", re.MULTILINE)
+_FORGET_AT_ONCE = 100  # the paths go into one command line
+
+
+def parse_report(text: str) -> Report:
+    head = _HEAD.search(text)
+    if not head or not text.endswith("end\n"):
+        raise CommandFailed("the runner's report can't be read")
+    markers, taken_back = {}, set()
+    for step, began, ended, code, cause, gpu in _MARKER.findall(text):
+        if not began:
+            taken_back.add(step)
+        elif not ended:
+            markers[step] = Marker(int(began) / 100)
+        else:
+            markers[step] = Marker(int(began) / 100, int(ended) / 100, int(code), cause, gpu == "idle")
+    return Report(int(head[1]) / 100, head[2] == "1", markers, frozenset(taken_back))
+
+
+def parse_sums(text: str) -> Sums:
+    sums: Sums = defaultdict(Counter)
+    for digest, step in _SUM.findall(text):
+        sums[step][digest] += 1
+    return sums
+
+
+def orders_script(orders: Orders) -> str:
+    lines = []
+    if orders.timers:
+        lease, share = orders.timers
+        lines.append(f"timers {math.ceil(lease)} {math.floor(share)}")
+    for start in range(0, len(orders.forget), _FORGET_AT_ONCE):
+        lines.append(f"forget {shlex.join(orders.forget[start : start + _FORGET_AT_ONCE])}")
+    if orders.take_back:
+        lines.append(f"take_back {shlex.join(orders.take_back)}")
+    lines += [f"stage {step} {shlex.quote(exports(variables))}" for step, variables in orders.stage.items()]
+    if orders.stage:
+        lines.append("commit")
+    if orders.halt:
+        lines.append("halt")
+    return "{\n" + "".join(f"{line}\n" for line in lines) + "true\n}\n"
+
+
+def job_archive(job: Job) -> bytes:
+    """The job's commands and variables. They travel on stdin, so no secret is ever in a command line."""
+    limits = (job.setup_timeout, job.timeout or 0, job.stall)
+    files = {
+        **{name: f"{text}\n" for name, text in job.scripts.items()},
+        "env": exports(job.env),
+        "exports": "",
+        "limits": " ".join(str(math.ceil(seconds * 100)) for seconds in limits) + "\n",
+    }
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+        for name, text in files.items():
+            content = text.encode(errors="surrogateescape")
+            member = tarfile.TarInfo(name)
+            member.size, member.mode, member.mtime = len(content), 0o600, 10**9
+            tar.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()

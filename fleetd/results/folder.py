@@ -1,0 +1,149 @@
+"""A results folder. It stands alone: all that is needed to trust a result is in its manifest."""
+
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from pydantic import BaseModel, ValidationError
+
+from fleetd.results.outputs import BadOutput, read_outputs
+from fleetd.results.unpack import LOG, OUT
+from fleetd.shared.errors import DiskFull
+from fleetd.shared.files import RESULTS_LOCK, fsync, try_lock, write_atomically
+from fleetd.shared.spec import Recipe, Result
+
+MANIFEST = "manifest.json"
+_LABEL_LENGTH = 80
+
+
+class File(BaseModel):
+    size: int
+    sha256: str
+
+
+class Manifest(BaseModel):
+    """Stored in users' folders: add fields with defaults, and change none."""
+
+    format: int = 1
+    id: str
+    params: dict[str, str]
+    recipe: Recipe
+    outputs: dict[str, File]
+    git_commit: str | None
+    run: str
+    step: str
+    attempts: int
+    provider: str
+    pod: str
+    gpu: str
+    driver: str
+    started_at: float
+    seconds: float
+    cost: float
+
+
+def cell_folder(cell_id: str, params: Mapping[str, str]) -> str:
+    words = (re.sub(r"[^A-Za-z0-9.+]+", "-", value).strip("-.") for value in params.values())
+    return f"{'_'.join(filter(None, words))[:_LABEL_LENGTH]}-{cell_id}".lstrip("-")
+
+
+class ResultsFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def lock(self) -> IO[bytes] | None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        return try_lock(self.path / RESULTS_LOCK)
+
+    def staging(self, pod: str) -> Path:
+        return self.path / ".incoming" / pod
+
+    def clear_staging(self, pod: str) -> None:
+        shutil.rmtree(self.staging(pod), ignore_errors=True)
+
+    def tidy(self) -> None:
+        shutil.rmtree(self.path / ".incoming", ignore_errors=True)
+
+    def pod_log(self, pod: str) -> Path:
+        return self.path / "pods" / f"{pod}.log"
+
+    def add_to_pod_log(self, pod: str, text: str) -> None:
+        with suppress(OSError):
+            self.pod_log(pod).parent.mkdir(parents=True, exist_ok=True)
+            with self.pod_log(pod).open("a", encoding="utf-8") as log:
+                log.write(text)
+
+    def write_table(self, text: str) -> None:
+        with self._writing():
+            write_atomically(self.path / "results.csv", text.encode())
+
+    def keep(self, copy: Path, manifest: Manifest) -> str:
+        """Make a verified copy the cell's result, durably. Returns its folder."""
+        name = cell_folder(manifest.id, manifest.params)
+        target = self.path / "cells" / name
+        with self._writing():
+            (copy / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+            for folder, _, files in os.walk(copy, topdown=False):
+                for path in (Path(folder, file) for file in files):
+                    if not path.is_symlink():
+                        fsync(path)
+                fsync(Path(folder))
+            if target.exists():
+                self._move(target, self.path / "replaced" / f"{name}-{secrets.token_hex(3)}")
+            self._move(copy, target)
+            fsync(target.parent)
+            fsync(self.path)
+        return f"cells/{name}"
+
+    def keep_failed(self, copy: Path, cell: str, run: str, attempt: int) -> str:
+        folder = f"failed/{cell}/{run}-attempt-{attempt}"
+        with self._writing():
+            shutil.rmtree(self.path / folder, ignore_errors=True)
+            self._move(copy, self.path / folder)
+        return folder
+
+    def manifest(self, folder: str) -> Manifest | None:
+        try:
+            return Manifest.model_validate_json((self.path / folder / MANIFEST).read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def manifests(self) -> Iterator[tuple[str, Manifest]]:
+        for path in sorted(self.path.glob(f"cells/*/{MANIFEST}")):
+            if manifest := self.manifest(folder := f"cells/{path.parent.name}"):
+                yield folder, manifest
+
+    def result(self, folder: str, manifest: Manifest, patterns: Sequence[str], hidden: Sequence[str]) -> Result | None:
+        """A stored result, if it is still whole and has the outputs that are asked for now."""
+        out = self.path / folder / OUT
+        try:
+            if any((out / name).stat().st_size != file.size for name, file in manifest.outputs.items()):
+                return None
+            metrics = read_outputs(out, patterns, hidden)
+        except (OSError, BadOutput):
+            return None
+        return Result(
+            folder=folder, seconds=manifest.seconds, cost=manifest.cost, attempts=manifest.attempts, metrics=metrics
+        )
+
+    def out(self, folder: str) -> Path:
+        return self.path / folder / OUT
+
+    def log(self, folder: str) -> Path:
+        return self.path / folder / LOG
+
+    def _move(self, source: Path, target: Path) -> None:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        source.rename(target)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise DiskFull(f"can't write to {self.path}: {error.strerror}") from error

@@ -1,0 +1,65 @@
+"""The merged table, from the rows of `fleetd results --format json`."""
+
+import csv
+import io
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fleetd.shared.text import printable
+
+Row = Mapping[str, Any]
+
+_OWN = ("state", "seconds", "cost", "attempts", "id", "error")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+
+
+def metric_names(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row["metrics"]))
+
+
+def tabulate(rows: Sequence[Row], metrics: Sequence[str]) -> tuple[list[str], list[list[Any]]]:
+    """The header and the values. An axis or a metric whose name is taken gets a prefix."""
+    axes = list(dict.fromkeys(axis for row in rows for axis in row["params"]))
+    first = [f"params.{axis}" if axis in _OWN else axis for axis in axes]
+    middle = [f"metrics.{name}" if name in (*_OWN, *first) else name for name in metrics]
+    body = [
+        [
+            *(row["params"].get(axis) for axis in axes),
+            row["state"],
+            *(row["metrics"].get(name) for name in metrics),
+            *(row[key] for key in _OWN[1:-1]),
+            (row["error"] or "").partition("\n")[0],
+        ]
+        for row in rows
+    ]
+    return [*first, _OWN[0], *middle, *_OWN[1:]], body
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else printable(str(value))
+
+
+def _inert(value: Any) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    text = as_text(value)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
+
+
+def to_csv(rows: Sequence[Row]) -> str:
+    header, body = tabulate(rows, metric_names(rows))
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([_inert(value) for value in line] for line in (header, *body))
+    return text.getvalue()
+
+
+def to_markdown(rows: Sequence[Row]) -> str:
+    header, body = tabulate(rows, metric_names(rows))
+
+    def line(values: Sequence[Any]) -> str:
+        texts = (re.sub(r"[\\|<>\[\]*`]", r"\\\g<0>", as_text(value)).replace("\n", " ") for value in values)
+        return f"| {' | '.join(texts)} |\n"
+
+    return line(header) + "|" + " --- |" * len(header) + "\n" + "".join(map(line, body))

@@ -1,0 +1,148 @@
+"""Unpacks a pod's archive. The pod is not trusted: nothing may land, or lead, outside its step's folder."""
+
+import errno
+import hashlib
+import shutil
+import tarfile
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+
+from fleetd.shared.errors import BadCopy, DiskFull
+from fleetd.shared.text import MASK, secret_forms
+
+LOG = "log.txt"
+OUT = "out"
+RESERVE_BYTES = 64 * 2**20  # left free, so that the database can still be written
+_CHUNK_BYTES = 2**20
+_BLOCK_BYTES = 4096
+# What a member's name alone can cause. Any other error is this machine's.
+_NAME_ERRORS = {errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.EILSEQ, errno.EINVAL, errno.ENOTDIR}
+
+
+@dataclass
+class Copy:
+    """One attempt's folder, as it arrived."""
+
+    folder: Path
+    files: dict[str, tuple[int, str]] = field(default_factory=dict)  # path under out/ to size and SHA-256
+    digests: Counter[str] = field(default_factory=Counter)  # of every file that was sent, kept or not
+
+
+def has_room(folder: Path, size: int) -> bool:
+    return shutil.disk_usage(folder).free - size >= RESERVE_BYTES
+
+
+def unpack(staging: Path, steps: Sequence[str], secrets: Sequence[str], stream: IO[bytes]) -> dict[str, Copy]:
+    try:
+        shutil.rmtree(staging, ignore_errors=True)
+        for step in steps:
+            (staging / step / OUT).mkdir(parents=True)
+            (staging / step / LOG).touch()
+        return _Unpacker(staging, steps, secrets).read(stream)
+    except (tarfile.TarError, EOFError, ValueError, RecursionError) as error:
+        raise BadCopy(f"the archive is damaged: {error}") from error
+    except OSError as error:
+        if error.errno in _NAME_ERRORS:
+            raise BadCopy(f"a file in the archive can't be stored here: {error.strerror}") from error
+        raise DiskFull(f"can't write to {staging.parent.parent}: {error.strerror}") from error
+
+
+class _Member(tarfile.TarInfo):
+    def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
+        # tarfile reads a long name or an extended header into memory, whatever size it claims.
+        if not self.isreg() and self.size > _CHUNK_BYTES:
+            raise tarfile.ReadError("a header is far too large")
+        return super()._proc_member(archive)  # type: ignore[misc, no-any-return]
+
+
+class _Unpacker:
+    def __init__(self, staging: Path, steps: Sequence[str], secrets: Sequence[str]) -> None:
+        self._staging = staging
+        self._copies = {step: Copy(staging / step) for step in steps}
+        self._secrets = [form.encode() for form in secret_forms(secrets)]
+        self._written: dict[str, tuple[Path, int, str]] = {}
+        self._links: dict[Path, str] = {}
+        self._total = 0
+
+    def read(self, stream: IO[bytes]) -> dict[str, Copy]:
+        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Member, bufsize=2**16) as tar:
+            for member in tar:
+                self._take(tar, member)
+        # Last, so that no file is ever written through one.
+        for path, target in self._links.items():
+            path.symlink_to(target)
+        return self._copies
+
+    def _take(self, tar: tarfile.TarFile, member: tarfile.TarInfo) -> None:
+        parts = PurePosixPath(member.name).parts
+        if not parts or parts[0] not in self._copies or ".." in parts:
+            raise BadCopy("the archive names a path outside the cell's folder")
+        copy, inner = self._copies[parts[0]], parts[1:]
+        path = copy.folder.joinpath(*inner)
+        is_output = len(inner) > 1 and inner[0] == OUT
+        self._reserve(_BLOCK_BYTES)
+        if is_output:
+            (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if member.issym() and is_output and _stays_inside(member.linkname, depth=len(inner) - 2):
+            self._links[path] = member.linkname
+        if not (member.isreg() or member.islnk()):
+            return
+
+        if member.islnk() and member.linkname not in self._written:
+            raise BadCopy("the archive links to a file that is not among the outputs")
+        source, size, _ = self._written[member.linkname] if member.islnk() else (None, member.size, "")
+        self._reserve(size)
+        digest = hashlib.sha256()
+        file = source.open("rb") if source else tar.extractfile(member)
+        assert file
+        with file:
+            chunks = _hashed(iter(partial(file.read, _CHUNK_BYTES), b""), digest)
+            if is_output:
+                with path.open("xb") as kept:
+                    kept.writelines(chunks)
+                if member.mode & 0o100:
+                    path.chmod(path.stat().st_mode | 0o100)
+                self._written[member.name] = (path, size, digest.hexdigest())
+                copy.files["/".join(inner[1:])] = (size, digest.hexdigest())
+            elif inner == (LOG,):
+                with path.open("wb") as kept:
+                    kept.writelines(_masked(chunks, self._secrets))
+            else:
+                for _chunk in chunks:
+                    pass
+        copy.digests[digest.hexdigest()] += 1
+
+    def _reserve(self, size: int) -> None:
+        self._total += size
+        if not has_room(self._staging, size):
+            raise DiskFull(f"the disk that holds {self._staging.parent.parent} is full", self._total)
+
+
+def _stays_inside(target: str, depth: int) -> bool:
+    """A `..` after a name is refused: that name may itself be a link."""
+    path = PurePosixPath(target)
+    ups = path.parts.count("..")
+    return bool(target) and not path.is_absolute() and ups <= depth and ".." not in path.parts[ups:]
+
+
+def _hashed(chunks: Iterable[bytes], digest: "hashlib._Hash") -> Iterator[bytes]:
+    for chunk in chunks:
+        digest.update(chunk)
+        yield chunk
+
+
+def _masked(chunks: Iterable[bytes], secrets: Sequence[bytes]) -> Iterator[bytes]:
+    # The end of each chunk is held back, in case a secret begins there.
+    held, overlap = b"", max(map(len, secrets), default=0)
+    for chunk in chunks:
+        held += chunk
+        for secret in secrets:
+            held = held.replace(secret, MASK.encode())
+        cut = max(0, len(held) - overlap)
+        yield held[:cut]
+        held = held[cut:]
+    yield held

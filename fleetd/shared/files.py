@@ -1,0 +1,47 @@
+"""Writing files so that a crash leaves the old one or the new one, and locking them."""
+
+import fcntl
+import os
+import secrets
+from pathlib import Path
+from typing import IO
+
+RESULTS_LOCK = ".fleetd.lock"  # also marks a folder as holding results
+
+
+def fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, replace: bool = True) -> None:
+    """With `replace` off, the first of several writers wins."""
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if replace:
+            draft.replace(path)
+        else:
+            path.hardlink_to(draft)
+    except FileExistsError:
+        pass
+    finally:
+        draft.unlink(missing_ok=True)
+    fsync(path.parent)
+
+
+def try_lock(path: Path) -> IO[bytes] | None:
+    """The lock lasts until the file is closed or the process dies. None when another holds it."""
+    file = path.open("ab")
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        return None
+    return file

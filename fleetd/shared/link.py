@@ -1,0 +1,103 @@
+"""What the daemon can ask of a pod. Any call may raise LinkDown or CommandFailed, and is safe to repeat."""
+
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Protocol, TypeVar
+
+from fleetd.shared.cards import Card
+from fleetd.shared.offers import Address
+
+T = TypeVar("T")
+Sums = dict[str, Counter[str]]  # for each step, the SHA-256 of each of its files
+
+PREPARATION = ("setup", "check")
+
+
+def step_name(attempt_id: int) -> str:
+    # Padded, because the runner takes its spool in the shell's sorting order.
+    return f"{attempt_id:010d}"
+
+
+@dataclass(frozen=True)
+class Marker:
+    """One step on the pod: `setup`, `check` or an attempt. Times are on the pod's clock."""
+
+    began: float
+    ended: float | None = None
+    code: int = 0
+    cause: str = "exit"  # or timeout, stall, halt, restart
+    gpu_idle: bool = False
+
+    @property
+    def passed(self) -> bool:
+        return self.ended is not None and self.code == 0 and self.cause == "exit"
+
+
+@dataclass(frozen=True)
+class Report:
+    now: float
+    running: bool  # whether the runner is alive
+    markers: Mapping[str, Marker]
+    taken_back: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Hello:
+    nonce: str  # changes when the pod's spool is wiped
+    report: Report
+    free_gb: float | None = None
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a pod needs before its first cell."""
+
+    bundle: Path
+    scripts: Mapping[str, str]  # setup, check, run
+    env: Mapping[str, str] = field(repr=False)
+    setup_timeout: float
+    timeout: float | None
+    stall: float
+
+
+@dataclass(frozen=True)
+class Orders:
+    """Changes to a pod's spool and timers, sent in one round trip."""
+
+    stage: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # step to its variables
+    take_back: Sequence[str] = ()
+    forget: Sequence[str] = ()  # fetched, so their files can go
+    timers: tuple[float, float] | None = None  # the lease and the share, in seconds from now
+    halt: bool = False  # end the running step and start no other; the reply is then final
+
+
+class Link(Protocol):
+    async def hello(self) -> Hello: ...
+
+    async def cards(self) -> list[Card]: ...
+
+    async def start(self, job: Job) -> None:
+        """Ship the job and start the runner, which begins with `setup`."""
+
+    def watch(self) -> AbstractAsyncContextManager[AsyncIterator[Report]]:
+        """A report whenever a marker changes, and every few seconds besides."""
+
+    async def send(self, orders: Orders) -> Report: ...
+
+    async def fetch(self, steps: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
+        """Give `unpack` a tar stream of the steps' folders. The sums are the pod's own."""
+
+    async def read_log(self, step: str, offset: int) -> bytes:
+        """Up to a MiB. A negative offset counts from the end."""
+
+
+class Dial(Protocol):
+    def __call__(self, address: Address, /) -> AbstractAsyncContextManager[Link]: ...
+
+
+class RunScript(Protocol):
+    async def __call__(self, address: Address, script: str, /) -> str:
+        """Run a POSIX shell script on a host, and return what it printed."""

@@ -1,0 +1,95 @@
+"""What providers sell and report."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+from fleetd.shared.spec import Needs
+
+
+@dataclass(frozen=True)
+class Offer:
+    key: str  # the provider's own name for it; stable between calls
+    gpu: str
+    gpus: int
+    vram: float  # GB, all cards together
+    price: float = 0.0  # dollars an hour for the cards
+    disk_price: float = 0.0  # dollars an hour for the disk, while the pod runs
+    stock: str = "available"  # a word for people; "none" when sold out
+    slots: int | None = None  # how many pods it holds, where that is known
+    alias: str = ""  # the GPU's short name
+    location: str = ""  # the same for pods that cannot fail apart
+
+    @property
+    def rate(self) -> float:
+        return self.price + self.disk_price
+
+    @property
+    def in_stock(self) -> bool:
+        return self.stock != "none"
+
+    @property
+    def label(self) -> str:
+        name = self.alias or self.gpu
+        return f"{self.gpus}x {name}" if self.gpus > 1 else name
+
+
+@dataclass(frozen=True)
+class Address:
+    """How to reach a pod. With no `host_key`, the user's own SSH configuration applies."""
+
+    host: str
+    folder: str = ""  # absolute, or relative to the login's home
+    port: int | None = None
+    user: str | None = None
+    host_key: str | None = None
+    identity_file: str | None = None
+    known_hosts: str | None = None
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    offer: Offer
+    needs: Needs
+    public_key: str
+    lease: float
+    boot_timeout: float
+    share: float  # seconds from now after which the pod must stop its own bill
+    grace: float  # the least time that a pod started from parking waits for the daemon
+    avoid: frozenset[str] = frozenset()  # locations whose pods have failed
+    environ: dict[str, str] = field(default_factory=dict, repr=False)
+
+
+class Status(StrEnum):
+    UP = "up"  # starting or running, and billing in full
+    STOPPED = "stopped"
+    BROKEN = "broken"
+    UNKNOWN = "unknown"  # its host did not answer
+
+
+@dataclass(frozen=True)
+class Listed:
+    """A pod, by the provider's word."""
+
+    id: str
+    name: str
+    status: Status
+    rate: float = 0.0  # dollars an hour right now, disk included
+    address: Address | None = None
+    gpu: str = ""
+    location: str = ""
+    created_at: float | None = None
+
+
+_POD_NAME = re.compile(r"fleetd-([0-9a-f]{8})-[0-9a-f]{8}")
+
+
+def pod_name(home_id: str, serial: str) -> str:
+    return f"fleetd-{home_id}-{serial}"
+
+
+def home_of(name: str) -> str | None:
+    """The id of the home that named this pod, or None when it is not fleetd's."""
+    match = _POD_NAME.fullmatch(name)
+    return match[1] if match else None

@@ -1,0 +1,58 @@
+"""The states of runs, cells, attempts and pods. The values are stored, so they never change."""
+
+from enum import StrEnum
+
+
+class RunState(StrEnum):
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    OVER_BUDGET = "over_budget"
+
+
+class CellState(StrEnum):
+    QUEUED = "queued"
+    RUNNING = "running"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class AttemptState(StrEnum):
+    WAITING = "waiting"  # in a pod's slice, not started
+    RUNNING = "running"
+    ENDED = "ended"  # finished on the pod, not fetched yet
+    DONE = "done"
+    FAILED = "failed"  # the cell's own failure, which costs a retry
+    LOST = "lost"  # the pod's failure, which costs none
+    RETURNED = "returned"  # taken back or halted by us
+
+
+OPEN_ATTEMPT = frozenset({AttemptState.WAITING, AttemptState.RUNNING, AttemptState.ENDED})
+
+
+class PodState(StrEnum):
+    REQUESTED = "requested"
+    BOOTING = "booting"
+    PREPARING = "preparing"
+    WORKING = "working"
+    DRAINING = "draining"
+    PARKED = "parked"
+    TERMINATING = "terminating"
+    GONE = "gone"
+
+
+STARTING = frozenset({PodState.REQUESTED, PodState.BOOTING, PodState.PREPARING})
+LINKED = frozenset({PodState.BOOTING, PodState.PREPARING, PodState.WORKING, PodState.DRAINING})
+
+
+class Fault(StrEnum):
+    """Why a pod was given up before its work ran out."""
+
+    REFUSED = "refused"
+    BOOT = "boot"
+    HOST = "host"
+    SETUP = "setup"
+    CELLS = "cells"
+    LOST = "lost"

@@ -1,0 +1,105 @@
+"""Queries. Rows stay in one session; whoever changes them commits before the next await."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import Row, insert, update
+from sqlalchemy.exc import DBAPIError
+from sqlmodel import Session, SQLModel, col, func, select
+
+from fleetd.shared.spec import CellSpec
+from fleetd.shared.states import OPEN_ATTEMPT, CellState, RunState
+from fleetd.store.schema import open_engine
+from fleetd.store.tables import Attempt, Cell, Event, Pod, Run
+
+StoreError = DBAPIError  # after one, nothing in memory can be trusted
+
+
+class Store:
+    def __init__(self, path: Path | None) -> None:
+        self._engine = open_engine(path)
+        self._session = Session(self._engine, expire_on_commit=False)
+
+    def close(self) -> None:
+        self._session.close()
+        self._engine.dispose()
+
+    def add(self, *rows: SQLModel) -> None:
+        """The rows have their keys on return."""
+        self._session.add_all(rows)
+        self._session.flush()
+
+    def commit(self) -> None:
+        self._session.commit()
+
+    def add_cells(self, run_id: str, cells: Sequence[CellSpec]) -> None:
+        blank = {"state": CellState.QUEUED, "attempts": 0, "folder": None, "seconds": None, "cost": 0, "metrics": {}}
+        rows = [
+            {"run_id": run_id, "id": cell.id, "params": cell.params, "estimate": cell.estimate}
+            | (cell.result.model_dump() | {"state": CellState.DONE} if cell.result else blank)
+            for cell in cells
+        ]
+        self._session.connection().execute(insert(Cell), rows)
+
+    def run(self, run_id: str) -> Run | None:
+        return self._session.get(Run, run_id)
+
+    def runs(self) -> Sequence[Run]:
+        """The latest first."""
+        return self._session.exec(select(Run).order_by(col(Run.number).desc())).all()
+
+    def live_runs(self) -> Sequence[Run]:
+        return self._session.exec(select(Run).where(Run.state == RunState.RUNNING).order_by(col(Run.number))).all()
+
+    def next_run_number(self) -> int:
+        return (self._session.exec(select(func.max(Run.number))).one() or 0) + 1
+
+    def cell(self, key: int) -> Cell:
+        return self._session.get_one(Cell, key)
+
+    def cells(self, run_id: str, *states: CellState) -> Sequence[Row[Any]]:
+        """Plain rows, which load many times faster than `Cell` objects."""
+        query = Cell.metadata.tables["cell"].select().where(col(Cell.run_id) == run_id).order_by(col(Cell.key))
+        self._session.flush()
+        return self._session.connection().execute(query.where(col(Cell.state).in_(states)) if states else query).all()
+
+    def count_cells(self, run_id: str) -> dict[str, int]:
+        query = select(Cell.state, func.count()).where(Cell.run_id == run_id).group_by(Cell.state)
+        return {state.value: 0 for state in CellState} | dict(self._session.exec(query).all())
+
+    def close_queue(self, run_id: str, *, tried: CellState) -> None:
+        """Queued cells that have an error become `tried`, and the others cancelled."""
+        queued = update(Cell).where(col(Cell.run_id) == run_id, col(Cell.state) == CellState.QUEUED)
+        self._session.exec(queued.where(col(Cell.error).is_not(None)).values(state=tried))
+        self._session.exec(queued.values(state=CellState.CANCELLED))
+
+    def requeue(self, run_id: str) -> int:
+        given_up = col(Cell.state).in_([CellState.FAILED, CellState.CANCELLED])
+        change = update(Cell).where(col(Cell.run_id) == run_id, given_up)
+        return self._session.exec(change.values(state=CellState.QUEUED, failures=0, losses=0, failed_on=None)).rowcount
+
+    def pod(self, name: str) -> Pod | None:
+        return self._session.get(Pod, name)
+
+    def pods(self, run_id: str) -> Sequence[Pod]:
+        return self._session.exec(select(Pod).where(Pod.run_id == run_id).order_by(col(Pod.created_at))).all()
+
+    def find_pods(self, word: str) -> Sequence[Pod]:
+        match = (col(Pod.provider_id) == word) | col(Pod.name).endswith(word, autoescape=True)
+        return self._session.exec(select(Pod).where(match)).all()
+
+    def open_attempts(self, pod: str) -> Sequence[Attempt]:
+        query = select(Attempt).where(Attempt.pod == pod, col(Attempt.state).in_(OPEN_ATTEMPT))
+        return self._session.exec(query.order_by(col(Attempt.id))).all()
+
+    def events(self, run_id: str, after: int) -> Sequence[Event]:
+        query = select(Event).where(Event.run_id == run_id, Event.id > after)
+        return self._session.exec(query.order_by(col(Event.id))).all()
+
+    def last_event(self) -> int:
+        return self._session.exec(select(func.max(Event.id))).one() or 0
+
+    def latest_events(self, run_id: str, kind: str, limit: int) -> Sequence[Event]:
+        query = select(Event).where(Event.run_id == run_id, Event.kind == kind)
+        return self._session.exec(query.order_by(col(Event.id).desc()).limit(limit)).all()[::-1]

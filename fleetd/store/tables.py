@@ -1,0 +1,92 @@
+"""The tables. Times are seconds since the epoch, money is dollars. A change here needs a migration."""
+
+from typing import Any
+
+from sqlalchemy import JSON, Index
+from sqlmodel import Field, SQLModel, String
+
+from fleetd.shared.states import AttemptState, CellState, Fault, PodState, RunState
+
+
+class Run(SQLModel, table=True):
+    id: str = Field(primary_key=True)
+    number: int = Field(unique=True)  # the order of submission, whatever the clock did
+    name: str
+    results: str
+    digest: str
+    spec: dict[str, Any] = Field(sa_type=JSON)
+    state: RunState = Field(default=RunState.RUNNING, sa_type=String)
+    ending: RunState | None = Field(default=None, sa_type=String)  # the state once the last pod is gone
+    reason: str | None = None
+    created_at: float
+    ended_at: float | None = None
+    round: int = 0  # one more at each `retry`, which forgives earlier faults
+    strikes: int = 0  # for the pods that failed since the last verified result
+    canary_passed: bool = False
+
+
+class Cell(SQLModel, table=True):
+    __table_args__ = (Index("ix_cell_run_state", "run_id", "state"),)
+
+    key: int = Field(default=None, primary_key=True)
+    run_id: str = Field(foreign_key="run.id")
+    id: str
+    params: dict[str, str] = Field(sa_type=JSON)
+    estimate: float | None = None
+    state: CellState = Field(default=CellState.QUEUED, sa_type=String)
+    attempts: int = 0
+    failures: int = 0  # its own, which use up `retries`
+    losses: int = 0  # its pods' failures
+    failed_on: str | None = None
+    error: str | None = None
+    folder: str | None = None  # of the last attempt that was fetched, relative to the results folder
+    seconds: float | None = None
+    cost: float = 0
+    metrics: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
+
+
+class Pod(SQLModel, table=True):
+    name: str = Field(primary_key=True)
+    run_id: str = Field(foreign_key="run.id", index=True)
+    round: int
+    provider_id: str | None = None
+    offer: dict[str, Any] = Field(sa_type=JSON)
+    location: str
+    driver: str = ""
+    state: PodState = Field(default=PodState.REQUESTED, sa_type=String)
+    fault: Fault | None = Field(default=None, sa_type=String)
+    reason: str | None = None
+    nonce: str | None = None
+    rescued: bool = False  # started again from parking
+    passed: int = 0
+    streak: list[int] = Field(default_factory=list, sa_type=JSON)  # cells that failed since the last pass
+    rate: float  # dollars an hour
+    spent: float = 0  # up to `metered_at`
+    metered_at: float
+    share: float = 0  # the most that it may cost
+    margin: float = 0  # seconds; see the planner's Purse
+    created_at: float
+    seen_at: float | None = None  # in a listing, last
+    ready_at: float | None = None
+    gone_at: float | None = None
+
+
+class Attempt(SQLModel, table=True):
+    __table_args__ = (Index("ix_attempt_pod_state", "pod", "state"),)
+
+    id: int = Field(default=None, primary_key=True)
+    cell_key: int = Field(foreign_key="cell.key")
+    pod: str = Field(foreign_key="pod.name")
+    number: int
+    state: AttemptState = Field(default=AttemptState.WAITING, sa_type=String)
+    started_at: float | None = None
+    seconds: float | None = None
+
+
+class Event(SQLModel, table=True):
+    id: int = Field(default=None, primary_key=True)
+    run_id: str = Field(foreign_key="run.id", index=True)
+    at: float
+    kind: str  # a pod's new state, `failure` or `warning`
+    pod: str | None = None
+    text: str
