@@ -27,7 +27,8 @@ def select(document: Document, entries: list[str], skip: Collection[Path]) -> di
         place = ("files", index)
         if not Path(os.path.normpath(base / Path(entry).expanduser())).is_relative_to(base):
             raise document.error(
-                place, f'files: "{entry}" is outside the grid file\'s folder; move it in, or link to it from there'
+                place,
+                f'files: "{entry}" is outside the grid file\'s folder; move it in, or link to it from there',
             )
         matches = [entry] if (base / entry).exists() else glob.glob(entry, root_dir=base, recursive=True)  # noqa: PTH207
         if not matches:

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator
 from fleetd.grid.document import Document
 from fleetd.grid.schema import Dollars, Section, Text, Texts
 from fleetd.shared.errors import UserError
-from fleetd.shared.spec import KEY_VARIABLES, ProviderSettings
+from fleetd.shared.spec import ProviderSettings
 from fleetd.shared.text import suggestion
 
 _BUILT_IN = {
@@ -74,6 +74,7 @@ class Config:
     listen: tuple[str, int]
     providers: dict[str, ProviderSettings]
     budget: float | None
+    named: frozenset[str]  # the providers that the file itself lists
 
     def provider(self, name: str) -> ProviderSettings:
         if name in self.providers:
@@ -90,7 +91,7 @@ def load_config(path: Path) -> Config:
         document = Document(path)
         parsed = document.validate(_ConfigFile)
         providers |= {name: _settings(document, name, entry) for name, entry in parsed.providers.items()}
-    return Config(path, parsed.listen, providers, parsed.limits.budget)
+    return Config(path, parsed.listen, providers, parsed.limits.budget, frozenset(parsed.providers))
 
 
 def _settings(document: Document, name: str, entry: _Provider) -> ProviderSettings:
@@ -121,18 +122,3 @@ def provider_key(provider: ProviderSettings, environ: Mapping[str, str]) -> str 
     if not re.fullmatch(r"[!-~]+", key):
         raise UserError(f"{variable} holds spaces or unusual characters. Copy the key again.")
     return key
-
-
-def all_keys(environ: Mapping[str, str]) -> set[str]:
-    """Every provider key in the environment that is long enough to search for."""
-    keys = {environ.get(variable, "").strip() for variable in KEY_VARIABLES.values()}
-    return {key for key in keys if len(key) >= 8}
-
-
-def without_keys(environ: Mapping[str, str]) -> dict[str, str]:
-    keys = all_keys(environ)
-    return {
-        name: value
-        for name, value in environ.items()
-        if name not in KEY_VARIABLES.values() and not any(key in value for key in keys)
-    }

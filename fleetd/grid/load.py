@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import IO
 
 from fleetd.grid import bundle
-from fleetd.grid.config import Config, all_keys, provider_key, without_keys
+from fleetd.grid.config import Config, provider_key
 from fleetd.grid.document import Document
 from fleetd.grid.estimate import estimate_all
 from fleetd.grid.matrix import Params, expand
 from fleetd.grid.schema import DEFAULT_CANARY, GridFile
 from fleetd.shared.errors import UserError
+from fleetd.shared.keys import KEY_VARIABLES, all_keys, without_keys
 from fleetd.shared.spec import (
-    KEY_VARIABLES,
     CellSpec,
     Credentials,
     Needs,
@@ -157,7 +157,8 @@ def _provider(document: Document, grid: GridFile, flags: Flags, config: Config) 
         return config.provider(flags.provider)
     if grid.pods.provider is None and grid.pods.gpu:
         raise document.error(
-            ("pods", "gpu"), 'a grid that names a GPU must name a provider; add "provider: runpod" (or local) to pods'
+            ("pods", "gpu"),
+            'a grid that names a GPU must name a provider; add "provider: runpod" (or local) to pods',
         )
     try:
         return config.provider(grid.pods.provider or "local")

@@ -23,7 +23,8 @@ _RESERVED = re.compile(
 def expand(document: Document, matrix: Value, exclude: list[dict[str, Value]]) -> list[Params]:
     if isinstance(matrix, list):
         raise document.error(
-            ("matrix",), 'a list of matrices is not supported by this version of fleetd; write "axis: [a, b]" lines'
+            ("matrix",),
+            'a list of matrices is not supported by this version of fleetd; write "axis: [a, b]" lines',
         )
     if not isinstance(matrix, dict) or not matrix:
         raise document.error(("matrix",), 'matrix needs at least one axis, such as "seed: [1, 2, 3]"')
@@ -43,7 +44,8 @@ def _axis(document: Document, axis: str, values: Value) -> list[Params]:
     place = ("matrix", axis)
     if isinstance(values, dict):
         raise document.error(
-            place, f'axis "{axis}": ranges and file sources are not supported by this version; list the values'
+            place,
+            f'axis "{axis}": ranges and file sources are not supported by this version; list the values',
         )
     if not values:
         raise document.error(place, f'axis "{axis}" has no values; list some, as in [a, b]')
@@ -72,7 +74,8 @@ def _flatten(document: Document, place: Place, name: str, value: Value) -> Itera
             yield from _flatten(document, (*place, field), f"{name}_{field}", inner)
     else:
         raise document.error(
-            place, f'a value of "{name}" must be text or a record such as {{id: a, size: 8}}; put it in quotes'
+            place,
+            f'a value of "{name}" must be text or a record such as {{id: a, size: 8}}; put it in quotes',
         )
 
 

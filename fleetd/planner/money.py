@@ -4,24 +4,36 @@ A pod that can't hear the daemon may use all of its share, so a share only grows
 is gone. The shares aim to run out together. The end of one is counted in the pod's margins:
 
     5 before   the daemon halts the pod and fetches
-    4 before   the pod stops its own bill
+    3 before   the pod stops its own bill
     1 before   the daemon terminates it, fetched or not
 """
 
 import math
 
 from fleetd.planner.model import Grant, PodView, Snapshot
+from fleetd.shared.states import PodState
 
 DRAIN_MARGINS = 5
-SELF_STOP_MARGINS = 4
+SELF_STOP_MARGINS = 3
 FORCE_MARGINS = 1
 _MARGIN_PART = 0.02  # of the time that the budget buys the whole fleet
 _MARGIN_SECONDS = (1.5, 45.0)
+_CRUMB = 1e-6  # dollars; what rounding leaves
+_RESTART_SECONDS = 180
 _LEAST_GRANT = 0.1  # of what the pod has left; each grant is a commit and a round trip
 
 
 def seconds_bought(dollars: float, rate: float) -> float:
     return dollars / rate * 3600 if rate > 0 else math.inf
+
+
+def self_stop_in(left: float, margin: float) -> float:
+    """When a pod with `left` seconds of its share must stop its own bill, unless it hears more.
+
+    It keeps something back to be started again and fetched. Each renewal keeps back less.
+    """
+    for_restart = min(_RESTART_SECONDS, max(0, left - DRAIN_MARGINS * margin) / 4)
+    return max(0, left - SELF_STOP_MARGINS * margin - for_restart)
 
 
 class Purse:
@@ -68,10 +80,19 @@ class Purse:
     def grants(self, held_back: float) -> list[Grant]:
         """Top up the active pods, keeping enough for `held_back` dollars an hour of pods to come."""
         grants = []
+        for pod in self._pods:
+            if pod.state in (PodState.DRAINING, PodState.PARKED) and pod.holds_work and self.free > _CRUMB:
+                # Fetching what is paid for comes before new work.
+                short = DRAIN_MARGINS * pod.margin - self.left(pod)
+                if short > pod.margin:
+                    grants.append(self._grant(pod, min(self.free, short * pod.rate / 3600)))
         for pod in sorted((pod for pod in self._active if pod.rate > 0), key=self.left):
             more = min(self.free, pod.spent + pod.rate * self.horizon(held_back) / 3600 - pod.share)
             if more > _LEAST_GRANT * max(pod.share - pod.spent, pod.rate * pod.margin / 3600):
-                self.free -= more
-                self._shares[pod.name] += more
-                grants.append(Grant(pod.name, self._shares[pod.name]))
+                grants.append(self._grant(pod, more))
         return grants
+
+    def _grant(self, pod: PodView, more: float) -> Grant:
+        self.free -= more
+        self._shares[pod.name] += more
+        return Grant(pod.name, self._shares[pod.name])

@@ -43,6 +43,9 @@ def plan(snapshot: Snapshot, now: float) -> list[Action]:
         allowed = min(allowed, 1 - len(snapshot.pods))
     if allowed > 0:
         actions += list(_rentals(snapshot, open_offers, allowed, wanted, purse)) or [Shop()]
+    elif not snapshot.pods:
+        # The only offers that the money can pay for are sold out.
+        actions.append(Shop())
     return actions
 
 
@@ -91,7 +94,7 @@ def _rentals(snapshot: Snapshot, offers: Sequence[Offer], allowed: int, wanted: 
         return
     used = Counter(pod.offer.key for pod in snapshot.pods)
     for _ in range(allowed):
-        if free := [offer for offer in offers if offer.slots is None or used[offer.key] < offer.slots]:
+        if free := [offer for offer in offers if offer.elastic or used[offer.key] < (offer.slots or 1)]:
             # Spread out, so that one bad host can't make the grid look bad.
             offer = min(free, key=lambda offer: (offer.location in avoid, used[offer.key]))
             used[offer.key] += 1
@@ -121,9 +124,10 @@ def _verdict(snapshot: Snapshot, pod: PodView, purse: Purse) -> Retire | Abandon
     patience = spec.boot_timeout * (SILENT_BOOT_TIMEOUTS if pod.holds_work else 1)
     if pod.state in LINKED and pod.silent > patience:
         return Abandon(pod.name, f"it was lost: no answer on SSH for {duration(patience)}", Fault.LOST)
-    if pod.state == PodState.DRAINING and left <= FORCE_MARGINS * pod.margin:
+    if pod.state in (PodState.DRAINING, PodState.PARKED) and left <= FORCE_MARGINS * pod.margin:
         # A pod found past its share, after a time away, still gets one chance to be fetched.
-        chance = spec.boot_timeout if pod.rescued else (DRAIN_MARGINS - FORCE_MARGINS - 1) * pod.margin
+        was_parked = pod.rescued or pod.state == PodState.PARKED
+        chance = spec.boot_timeout if was_parked else (DRAIN_MARGINS - FORCE_MARGINS - 1) * pod.margin
         if pod.in_state >= chance:
             return Abandon(pod.name, "the budget ran out before it was drained")
     if not pod.active:

@@ -8,6 +8,7 @@ from fleetd.planner.money import Purse
 from fleetd.shared.states import STARTING, Fault
 
 MAX_SLICE_CELLS = 500  # bounds one round trip and one commit, however short the cells
+_DRILL_SECONDS = 75  # for the watchdog to try each way that it has
 
 
 def cut(cells: Iterable[Work], remaining: float, pods: int) -> list[Work]:
@@ -57,7 +58,8 @@ class Dealer:
                     yield TakeBack(pod.name, steps)
             elif pod.running and not pod.waiting and not self._cautious(pod):
                 # The next cell is staged while this one runs, unless a pod that will be idle needs it.
-                if self._undealt > self._on_their_way and (cells := self._slice(pod, keep=self._on_their_way)):
+                to_spare = self._undealt > self._on_their_way
+                if to_spare and (cells := self._slice(pod, keep=self._on_their_way)):
                     yield Assign(pod.name, cells)
 
     @property
@@ -119,6 +121,8 @@ class Dealer:
             yield TakeBack(donor, steps_back)
         elif pod.unfetched or (self._dealt and not self._cautious(pod)):
             # What it holds may fail and come back, and what was just dealt may be more than a pod needs.
+            return
+        elif snapshot.spec.drill and pod.passed and pod.in_state < _DRILL_SECONDS:
             return
         elif health.is_bad(snapshot, pod, out_of_work=True):
             yield Retire(pod.name, "every cell failed on it, while other pods did well", Fault.CELLS)

@@ -42,8 +42,12 @@ terminate() { ask terminate podTerminate ""; }
 
 park() {
     echo $((share_ends - now)) >"$data/parked"
-    sync
+    # Its last line tells the daemon when the bill stopped.
+    date +%s >"$data/last_seen"
+    while sleep 1; do date +%s; done >>"$data/last_seen" &
     ask stop podStop "{ id }"
+    kill $!
+    rm -f "$data/last_seen"
 }
 
 has_results() {

@@ -35,8 +35,7 @@ def _installer() -> str:
     scripts = {name: script(name) for name in ("common.sh", "step.sh", "runner.sh")}
     version = hashlib.sha256("".join(scripts.values()).encode()).hexdigest()[:16]
     writes = "".join(
-        f"printf %s {shlex.quote(text)} >.new.$$ && mv -f .new.$$ {name} || exit 1\n"
-        for name, text in scripts.items()
+        f"printf %s {shlex.quote(text)} >.new.$$ && mv -f .new.$$ {name} || exit 1\n" for name, text in scripts.items()
     )
     return f"if [ ! -f runner.sh ] || ! grep -qs {version} version; then\n{writes}echo {version} >version\nfi\n"
 
@@ -70,10 +69,11 @@ class SshLink:
         )
         nonce = re.search(r"^nonce (\w{1,32})$", text, re.MULTILINE)
         free = re.search(r"^disk .* ([0-9]{1,15}) +\S+% ", text, re.MULTILINE)
+        parked = re.search(r"^parked ([0-9]{1,10})$", text, re.MULTILINE)
         report = wire.parse_report(text)
         if not nonce:
             raise CommandFailed("the runner's greeting can't be read")
-        return Hello(nonce[1], report, int(free[1]) * 1024 / 1e9 if free else None)
+        return Hello(nonce[1], report, int(free[1]) * 1024 / 1e9 if free else None, int(parked[1]) if parked else None)
 
     async def cards(self) -> list[cards.Card]:
         text = await self._connection.run_script(
@@ -111,9 +111,7 @@ class SshLink:
                 await command.feed([])
                 await command.skip_login_noise()
                 try:
-                    unpacked = await anyio.to_thread.run_sync(
-                        unpack, io.BufferedReader(_Stream(command), CHUNK_BYTES)
-                    )
+                    unpacked = await anyio.to_thread.run_sync(unpack, io.BufferedReader(_Stream(command), CHUNK_BYTES))
                 except BadCopy as error:
                     spoiled = error
                 # What follows the archive's end is padding.

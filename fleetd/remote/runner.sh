@@ -61,7 +61,8 @@ end_runner() {
     rm -f "$root/busy"
 }
 
-run_step() { FLEETD_TAG=$nonce/step sh "$root/step.sh" "$1" 3<&-; }
+# In a subshell, or dash would close the runner's own descriptor meanwhile.
+run_step() (FLEETD_TAG=$nonce/step exec sh "$root/step.sh" "$1" 3<&-)
 
 verb_hello() {
     mkdir -p "$data/inbox" "$data/spool" "$data/claims" "$data/markers" "$data/attempts" "$root/work" || exit 1
@@ -71,6 +72,7 @@ verb_hello() {
     fi
     echo "nonce $nonce"
     df -Pk "$root/work" | sed -n '2s/^/disk /p'
+    if [ -f "$data/last_seen" ]; then echo "parked $(($(date +%s) - $(tail -n 1 "$data/last_seen")))"; fi
     report
 }
 

@@ -1,9 +1,9 @@
 """A results folder. It stands alone: all that is needed to trust a result is in its manifest."""
 
-import os
 import re
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,9 +12,9 @@ from typing import IO
 from pydantic import BaseModel, ValidationError
 
 from fleetd.results.outputs import BadOutput, read_outputs
-from fleetd.results.unpack import LOG, OUT
+from fleetd.results.unpack import LOG, OUT, has_room
 from fleetd.shared.errors import DiskFull
-from fleetd.shared.files import RESULTS_LOCK, fsync, try_lock, write_atomically
+from fleetd.shared.files import RESULTS_LOCK, fsync, fsync_tree, try_lock, write_atomically
 from fleetd.shared.spec import Recipe, Result
 
 MANIFEST = "manifest.json"
@@ -60,6 +60,15 @@ class ResultsFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         return try_lock(self.path / RESULTS_LOCK)
 
+    def can_take(self, size: int) -> bool:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.path, buffering=0) as probe:
+                probe.write(b"\0")
+            return has_room(self.path, size)
+        except OSError:
+            return False
+
     def staging(self, pod: str) -> Path:
         return self.path / ".incoming" / pod
 
@@ -88,11 +97,7 @@ class ResultsFolder:
         target = self.path / "cells" / name
         with self._writing():
             (copy / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-            for folder, _, files in os.walk(copy, topdown=False):
-                for path in (Path(folder, file) for file in files):
-                    if not path.is_symlink():
-                        fsync(path)
-                fsync(Path(folder))
+            fsync_tree(copy)
             if target.exists():
                 self._move(target, self.path / "replaced" / f"{name}-{secrets.token_hex(3)}")
             self._move(copy, target)
@@ -128,7 +133,11 @@ class ResultsFolder:
         except (OSError, BadOutput):
             return None
         return Result(
-            folder=folder, seconds=manifest.seconds, cost=manifest.cost, attempts=manifest.attempts, metrics=metrics
+            folder=folder,
+            seconds=manifest.seconds,
+            cost=manifest.cost,
+            attempts=manifest.attempts,
+            metrics=metrics,
         )
 
     def out(self, folder: str) -> Path:

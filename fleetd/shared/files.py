@@ -17,11 +17,19 @@ def fsync(path: Path) -> None:
         os.close(descriptor)
 
 
+def fsync_tree(top: Path) -> None:
+    for folder, _, files in os.walk(top, topdown=False):
+        for path in (Path(folder, file) for file in files):
+            if not path.is_symlink():
+                fsync(path)
+        fsync(Path(folder))
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, replace: bool = True) -> None:
     """With `replace` off, the first of several writers wins."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())

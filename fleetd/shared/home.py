@@ -34,8 +34,7 @@ class Home:
             home.path.chmod(0o700)
         except OSError as error:
             raise UserError(
-                f"can't use {home.path} for fleetd's state: {error.strerror}. "
-                "Set FLEETD_HOME to a folder of your own."
+                f"can't use {home.path} for fleetd's state: {error.strerror}. Set FLEETD_HOME to a folder of your own."
             ) from error
         return home
 

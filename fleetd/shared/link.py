@@ -49,6 +49,7 @@ class Hello:
     nonce: str  # changes when the pod's spool is wiped
     report: Report
     free_gb: float | None = None
+    parked_ago: float | None = None  # seconds since it last stopped itself
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ class Offer:
     disk_price: float = 0.0  # dollars an hour for the disk, while the pod runs
     stock: str = "available"  # a word for people; "none" when sold out
     slots: int | None = None  # how many pods it holds, where that is known
+    elastic: bool = False  # it holds more pods than `slots` if the user asks
     alias: str = ""  # the GPU's short name
     location: str = ""  # the same for pods that cannot fail apart
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-KEY_VARIABLES = {"runpod": "RUNPOD_API_KEY", "lambda": "LAMBDA_API_KEY", "vast": "VAST_API_KEY"}
+from fleetd.shared.keys import KEY_VARIABLES
 
 
 class Frozen(BaseModel):
@@ -84,6 +84,7 @@ class RunSpec(Frozen):
     lease: float = 600
     stall: float = 900
     git_commit: str | None = None
+    drill: bool = False  # for `doctor --live`: after its first result, the pod is made to stop itself
 
 
 class Credentials(Frozen):
@@ -125,4 +126,5 @@ class Submission(Frozen):
     cells: list[CellSpec]
     credentials: Credentials
     digest: str  # equal for two submissions of the same grid
+    planned_at: float  # when the results folder was read
     bundle: str  # path of the archive of `files`

@@ -1,6 +1,6 @@
 """Queries. Rows stay in one session; whoever changes them commits before the next await."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +34,14 @@ class Store:
         self._session.commit()
 
     def add_cells(self, run_id: str, cells: Sequence[CellSpec]) -> None:
-        blank = {"state": CellState.QUEUED, "attempts": 0, "folder": None, "seconds": None, "cost": 0, "metrics": {}}
+        blank = {
+            "state": CellState.QUEUED,
+            "attempts": 0,
+            "folder": None,
+            "seconds": None,
+            "cost": 0,
+            "metrics": {},
+        }
         rows = [
             {"run_id": run_id, "id": cell.id, "params": cell.params, "estimate": cell.estimate}
             | (cell.result.model_dump() | {"state": CellState.DONE} if cell.result else blank)
@@ -55,8 +62,8 @@ class Store:
     def next_run_number(self) -> int:
         return (self._session.exec(select(func.max(Run.number))).one() or 0) + 1
 
-    def cell(self, key: int) -> Cell:
-        return self._session.get_one(Cell, key)
+    def cells_by_key(self, keys: Iterable[int]) -> dict[int, Cell]:
+        return {cell.key: cell for cell in self._session.exec(select(Cell).where(col(Cell.key).in_(list(keys))))}
 
     def cells(self, run_id: str, *states: CellState) -> Sequence[Row[Any]]:
         """Plain rows, which load many times faster than `Cell` objects."""

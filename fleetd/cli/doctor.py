@@ -1,0 +1,145 @@
+"""`doctor`: checks the set-up, and with `--live` proves it on a real pod."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import anyio
+
+from fleetd.cli.client import Client
+from fleetd.cli.follow import Follower, closing_words
+from fleetd.cli.proposal import Choices, propose
+from fleetd.cli.submit import send
+from fleetd.cli.terminal import confirm, say, show
+from fleetd.daemon.world import open_provider
+from fleetd.grid.config import load_config, provider_key
+from fleetd.providers.base import Provider
+from fleetd.shared.errors import BadKey, ProviderError, UserError
+from fleetd.shared.home import Home
+from fleetd.shared.offers import home_of
+from fleetd.shared.spec import Needs, ProviderSettings
+from fleetd.shared.text import count, dollars, duration
+
+_LOW_DISK_GB = 1
+_CLOCK_SECONDS = 60
+_DRILL_HOURS = 1 / 3  # the drill's budget; it needs a few minutes
+
+
+@dataclass
+class _Findings:
+    failed: bool = False
+
+    def add(self, verdict: str, subject: str, text: str) -> None:
+        self.failed |= verdict == "FAIL"
+        show(f"{verdict:<4}  {subject}: {text}")
+
+    def check(self, good: object, subject: str, text: str, advice: str = "") -> None:
+        self.add("ok" if good else "FAIL", subject, text if good or not advice else f"{text}; {advice}")
+
+
+async def _check_stock(findings: _Findings, settings: ProviderSettings, provider: Provider) -> None:
+    offers = [offer for offer in await provider.offers(Needs()) if offer.in_stock]
+    if settings.paid and offers:
+        text = f"{count(len(offers), 'GPU type')} in stock, from {dollars(offers[0].price)}/h ({offers[0].label})"
+    else:
+        text = ", ".join(f"{offer.slots} {offer.label} on {offer.location}" for offer in offers)
+    findings.add("ok" if offers else "warn", f"{settings.name} stock", text or "none just now; a run would wait")
+    for note in provider.notes:
+        findings.add("FAIL", f"{settings.name} hosts", note)
+
+
+async def _check_provider(findings: _Findings, home: Home, settings: ProviderSettings, key: str | None) -> None:
+    provider, name = open_provider(home, settings, key), settings.name
+    try:
+        ours = [pod for pod in await provider.pods([]) if home_of(pod.name)]
+        if settings.paid:
+            findings.add("ok", f"{name} key", f"accepted; the account has {count(len(ours), 'pod')} of fleetd's")
+        await _check_stock(findings, settings, provider)
+        try:
+            if (balance := await provider.funds()) is not None:
+                findings.check(balance > 0, f"{name} balance", dollars(balance), "add funds")
+        except ProviderError as error:
+            findings.add("warn", f"{name} balance", f"unknown: {error}")
+        if (skew := await provider.clock_error()) is not None:
+            text = f"within {duration(max(1, round(abs(skew))))} of {name}'s"
+            findings.check(abs(skew) < _CLOCK_SECONDS, "clock", text, "set this machine's clock")
+    except ProviderError as error:
+        findings.add("FAIL", f"{name} key" if isinstance(error, BadKey) else name, str(error))
+    finally:
+        await provider.close()
+
+
+def _drill(findings: _Findings, home: Home, settings: ProviderSettings, *, yes: bool) -> None:
+    grid = {
+        "name": "doctor",
+        "matrix": {"drill": ["1"]},
+        "run": 'nvidia-smi -L >"$FLEETD_OUT/gpus.txt" || echo none >"$FLEETD_OUT/gpus.txt"',
+        "retries": 0,
+        "results": str(home.folder("doctor") / "results"),
+        "pods": {"provider": settings.name, "max": 1, "disk": "20GB"},
+        "limits": {"budget": 1},
+    }
+    with TemporaryDirectory() as folder, Client(home, "start") as client:
+        Path(folder, "doctor.yaml").write_text(json.dumps(grid))
+        with propose(home, Path(folder, "doctor.yaml"), Choices(), strict=True) as proposal:
+            proposal.work_out(Choices(rerun=True))
+            if not (offer := proposal.best) or not offer.in_stock:
+                raise UserError(f"{settings.name} has nothing in stock for the live check. Try again later.")
+            budget = round(offer.rate * _DRILL_HOURS, 2) or 0.01
+            proposal.spec = proposal.spec.model_copy(update={"drill": True, "budget": budget})
+            question = f"Rent one {offer.label} at {dollars(offer.rate)}/h, for {dollars(budget)} at most?"
+            confirm(question, yes=yes, refusal="nothing was rented")
+            reply = send(client, proposal)
+        follower = Follower(client, reply["run"], reply["event"])
+        end = follower.until_end()
+    status, kinds = end["status"], [event["kind"] for event in follower.events]
+    fetched, parked = status["state"] == "done", "parked" in kinds
+    ended_itself = fetched and "terminating" not in kinds[len(kinds) - kinds[::-1].index("working") :]
+    findings.check(
+        "working" in kinds,
+        "live SSH",
+        "a pod booted and passed its checks" if "working" in kinds else status["reason"],
+    )
+    findings.check(fetched, "live fetch", "a result was verified here" if fetched else "no result came back")
+    if parked or ended_itself:
+        findings.add("ok", "live self-stop", f"the pod {'parked' if parked else 'terminated'} itself")
+    else:
+        findings.add(
+            "FAIL",
+            "live self-stop",
+            "not seen, so with the daemon away a pod bills on; keep this machine awake",
+        )
+    if ended_itself:
+        findings.add("warn", "live terminate", "not tried, because the pod had ended itself")
+    else:
+        findings.check("gone" in kinds, "live terminate", "the pod was seen gone" if "gone" in kinds else "no pod")
+    say(closing_words(status, end["other_rates"]))
+
+
+def doctor(provider: str | None, *, live: bool, yes: bool) -> int:
+    home, findings = Home.locate(), _Findings()
+    config = load_config(home.config)
+    chosen = [config.provider(provider)] if provider else list(config.providers.values())
+    findings.add("ok", "config", str(home.config) if home.config.exists() else "none, so the defaults apply")
+    for subject, folder in (("disk, home", home.path), ("disk, here", Path.cwd())):
+        free = shutil.disk_usage(folder).free / 1e9
+        findings.check(free >= _LOW_DISK_GB, subject, f"{free:.1f} GB free in {folder}", "make room for results")
+    paid = []
+    for settings in chosen:
+        try:
+            key = provider_key(settings, os.environ)
+        except UserError as error:
+            # One that the user has configured or named is one that they mean to use.
+            meant = provider or live or settings.name in config.named
+            findings.add("FAIL" if meant else "skip", f"{settings.name} key", str(error))
+            continue
+        anyio.run(_check_provider, findings, home, settings, key)
+        paid += [settings] * settings.paid
+    if live and (findings.failed or not paid):
+        raise UserError("the live check needs a paid provider that passes the checks above. Nothing was rented.")
+    for settings in paid if live else ():
+        _drill(findings, home, settings, yes=yes)
+    return int(findings.failed)

@@ -1,0 +1,273 @@
+"""The commands and their flags."""
+
+import os
+import sys
+from collections.abc import Callable
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from fleetd import __version__
+from fleetd.cli.client import DaemonTrouble
+from fleetd.cli.terminal import say, show
+from fleetd.grid.units import parse_dollars, parse_size
+from fleetd.shared.errors import UserError
+
+if TYPE_CHECKING:
+    from fleetd.cli.proposal import Choices
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _parser(parse: Callable[[object], float]) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return convert
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSON = "json"
+    MD = "md"
+
+
+Grid = Annotated[Path, Argument(help="The grid file.", show_default=False)]
+Run = Annotated[str | None, Argument(help="A run's id or a grid's name. Without it, the latest run.")]
+Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Detach = Annotated[bool, Option("--detach", "-d", help="Print the run's id and return at once.")]
+Provider = Annotated[str | None, Option(help="local, runpod, or one from the config.")]
+MaxPods = Annotated[int | None, Option(min=1, help="In place of pods.max.")]
+Budget = Annotated[
+    float | None, Option(parser=_parser(parse_dollars), metavar="DOLLARS", help="In place of limits.budget.")
+]
+Limit = Annotated[int | None, Option(min=1, help="Take only this many cells, the shortest.")]
+Rerun = Annotated[bool, Option("--rerun", help="Run the finished cells again too.")]
+KeepDone = Annotated[bool, Option("--keep-done", help="Keep results whose files have changed since.")]
+
+
+def _done(code: int) -> NoReturn:
+    raise typer.Exit(code)
+
+
+def _choices(
+    provider: str | None,
+    max_pods: int | None,
+    budget: float | None,
+    limit: int | None,
+    rerun: bool,
+    keep_done: bool,
+) -> "Choices":
+    from fleetd.cli.proposal import Choices
+    from fleetd.grid.load import Flags
+
+    if rerun and keep_done:
+        raise UserError("--rerun and --keep-done contradict each other. Give one of them.")
+    return Choices(Flags(provider, max_pods, budget), limit, rerun, keep_done)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        show(f"fleetd {__version__}")
+        _done(0)
+
+
+@app.callback()
+def _top(
+    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Print the version.")] = False,
+) -> None:
+    """Fan an evaluation grid across GPU pods: one verified table out, nothing left billing."""
+
+
+@app.command()
+def submit(
+    grid: Grid,
+    yes: Yes = False,
+    detach: Detach = False,
+    provider: Provider = None,
+    max_pods: MaxPods = None,
+    budget: Budget = None,
+    limit: Limit = None,
+    rerun: Rerun = False,
+    keep_done: KeepDone = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and rent nothing.")] = False,
+) -> None:
+    """Show the plan, ask before spending, then run the grid and follow it."""
+    from fleetd.cli import submit
+
+    choices = _choices(provider, max_pods, budget, limit, rerun, keep_done)
+    _done(
+        submit.plan(grid, choices, as_json=False) if dry_run else submit.submit(grid, choices, yes=yes, detach=detach)
+    )
+
+
+@app.command()
+def plan(
+    grid: Grid,
+    json: Json = False,
+    provider: Provider = None,
+    max_pods: MaxPods = None,
+    budget: Budget = None,
+    limit: Limit = None,
+    rerun: Rerun = False,
+    keep_done: KeepDone = False,
+) -> None:
+    """Show a grid's cells, slices, offers, time and cost. Rents nothing."""
+    from fleetd.cli import submit
+
+    _done(submit.plan(grid, _choices(provider, max_pods, budget, limit, rerun, keep_done), json))
+
+
+@app.command()
+def status(run: Run = None, json: Json = False) -> None:
+    """Show a run's cells, pods, spend and time left."""
+    from fleetd.cli import runs
+
+    _done(runs.status(run, json))
+
+
+@app.command()
+def runs(json: Json = False) -> None:
+    """List this home's runs, the latest first."""
+    from fleetd.cli import runs
+
+    _done(runs.runs(json))
+
+
+@app.command()
+def wait(run: Run = None) -> None:
+    """Follow a run until its last pod is seen gone."""
+    from fleetd.cli import runs
+
+    _done(runs.wait(run))
+
+
+@app.command()
+def results(run: Run = None, format: Annotated[Format, Option(help="The form of the table.")] = Format.TABLE) -> None:
+    """Print a run's table: one row for each cell."""
+    from fleetd.cli import runs
+
+    _done(runs.results(run, format))
+
+
+@app.command()
+def logs(
+    target: Annotated[list[str], Argument(metavar="CELL-OR-POD", help="An id's prefix, axis=value pairs, or a pod.")],
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until it ends.")] = False,
+    run: Annotated[str | None, Option(help="Look in this run only.")] = None,
+) -> None:
+    """Print a cell's log, or a pod's log of its boot and setup."""
+    from fleetd.cli import runs
+
+    _done(runs.logs(target, run, follow=follow))
+
+
+@app.command()
+def cancel(run: Run = None, yes: Yes = False) -> None:
+    """End a run: fetch what is finished, then terminate its pods."""
+    from fleetd.cli import runs
+
+    _done(runs.cancel(run, yes=yes))
+
+
+@app.command()
+def retry(run: Run = None, yes: Yes = False, detach: Detach = False, budget: Budget = None) -> None:
+    """Queue a run's failed and cancelled cells again, within the same budget."""
+    from fleetd.cli import submit
+
+    _done(submit.retry(run, budget, yes=yes, detach=detach))
+
+
+@app.command()
+def pods(json: Json = False) -> None:
+    """List what is billing now, by the providers' word."""
+    from fleetd.cli import reap
+
+    _done(reap.pods(json))
+
+
+@app.command()
+def gpus(
+    provider: Provider = None,
+    count: Annotated[int, Option(min=1, max=16, help="Cards in a pod.")] = 1,
+    min_vram: Annotated[
+        float | None,
+        Option(parser=_parser(parse_size), metavar="SIZE", help="GPU memory in a pod, such as 48GB."),
+    ] = None,
+    json: Json = False,
+) -> None:
+    """List live prices and stock."""
+    from fleetd.cli import shop
+
+    _done(shop.gpus(provider, count, min_vram, json))
+
+
+@app.command()
+def reap(
+    pod: Annotated[list[str] | None, Argument(help="Without any: this home's finished and orphaned pods.")] = None,
+    all: Annotated[bool, Option("--all", help="Its working pods too, cancelling their runs.")] = False,
+    any_home: Annotated[bool, Option("--any-home", help="Every fleetd pod on the account.")] = False,
+    force: Annotated[bool, Option("--force", help="Terminate a pod that can't be drained.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List them, and change nothing.")] = False,
+    yes: Yes = False,
+) -> None:
+    """Fetch from pods, terminate them and see them gone. Needs no daemon and no database."""
+    from fleetd.cli import reap
+
+    _done(reap.reap(pod or [], everything=all, any_home=any_home, force=force, dry_run=dry_run, yes=yes))
+
+
+@app.command()
+def doctor(
+    provider: Provider = None,
+    live: Annotated[bool, Option("--live", help="Also rent the cheapest pod for a few minutes.")] = False,
+    yes: Yes = False,
+) -> None:
+    """Check the key, balance, stock, disk and clock."""
+    from fleetd.cli import doctor
+
+    _done(doctor.doctor(provider, live=live, yes=yes))
+
+
+@app.command()
+def serve(lock_fd: Annotated[int | None, Option(hidden=True)] = None) -> None:
+    """Run the daemon in the foreground. Other commands start it when they need it."""
+    from fleetd.cli import service
+
+    _done(service.serve(lock_fd))
+
+
+@app.command()
+def stop(yes: Yes = False) -> None:
+    """Stop the daemon, and say what is still billing."""
+    from fleetd.cli import service
+
+    _done(service.stop(yes=yes))
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="fleetd")
+    except (UserError, DaemonTrouble) as error:
+        say(f"fleetd: {error}")
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        say(f"fleetd: {os.fsdecode(error.filename or 'a system call failed')}: {error.strerror}")
+        sys.exit(2)

@@ -1,0 +1,115 @@
+"""The commands that look at a run, wait for it or cancel it."""
+
+import sys
+import time
+
+from fleetd.cli import display
+from fleetd.cli.client import Client, Fallback
+from fleetd.cli.terminal import Json, columns, confirm, interactive, public, say, show, show_json
+from fleetd.results.table import to_csv, to_markdown
+from fleetd.shared.errors import UserError
+from fleetd.shared.home import Home
+from fleetd.shared.text import count, dollars, duration, printable
+
+_LOG_POLL_SECONDS = 0.5
+
+
+def _client(fallback: Fallback = "unless stopped") -> Client:
+    home = Home.locate()
+    if not home.database.exists() and not home.lock.exists():
+        raise UserError("there are no runs yet. Start one with `fleetd submit grid.yaml`.")
+    return Client(home, fallback)
+
+
+def status(run: str | None, as_json: bool) -> int:
+    with _client() as client:
+        reply = client.call("status", run=run)
+        if client.passive and reply["_live"]:
+            say("The daemon is stopped, so this is the last that it knew. `fleetd wait` takes the run up again.")
+    if as_json:
+        show_json(public(reply))
+    else:
+        show(display.status_text(reply))
+    return 0
+
+
+def runs(as_json: bool) -> int:
+    home, found = Home.locate(), []
+    if home.database.exists():
+        with Client(home) as client:
+            found = client.call("runs")
+    if as_json:
+        show_json([public(each) for each in found])
+        return 0
+    rows = [
+        [
+            *(each[key] for key in ("run", "name", "provider", "state")),
+            f"{each['cells']['done']}/{each['cells']['total']}",
+            duration(each["_seconds"]),
+            dollars(each["spend"]),
+        ]
+        for each in found
+    ]
+    show(columns(["RUN", "NAME", "PROVIDER", "STATE", "DONE", "TIME", "COST"], rows))
+    return 0
+
+
+def wait(run: str | None) -> int:
+    from fleetd.cli.follow import Follower
+
+    with _client("start") as client:
+        reply = client.call("status", run=run)
+        return Follower(client, reply["run"], reply["_event"]).follow()
+
+
+def cancel(run: str | None, *, yes: bool) -> int:
+    from fleetd.cli.follow import Follower, closing_words
+
+    with _client("start") as client:
+        before = client.call("status", run=run, to_change=True)
+        if not before["_live"]:
+            say(f"Run {before['run']} has already ended: {before['state']}.")
+            return 0
+        running = count(before["cells"]["running"], "running cell")
+        question = f"Cancel {before['name']}? Finished cells are kept; {running} will end."
+        # With no terminal it goes ahead: to refuse would leave pods billing.
+        confirm(question, yes=yes or not interactive(), refusal="the run goes on")
+        client.call("cancel", run=before["run"])
+        reply = Follower(client, before["run"], before["_event"]).until_end()
+    after = reply["status"]
+    say(f"{after['name']}: {after['state']}; {display.progress(after)}")
+    say(closing_words(after, reply["other_rates"]))
+    return 0
+
+
+def results(run: str | None, form: str) -> int:
+    with _client() as client:
+        rows = client.call("results", run=run)
+    if form == "json":
+        show_json(rows)
+    elif form == "table":
+        table, left_out = display.result_table(rows)
+        show(table)
+        if left_out:
+            say(f"--format csv has {count(left_out, 'more metric')}.")
+    else:
+        sys.stdout.write(to_csv(rows) if form == "csv" else to_markdown(rows))
+    return 0
+
+
+def logs(words: list[str], run: str | None, *, follow: bool) -> int:
+    with _client() as client:
+        target, said = client.call("find_log", words=words, run=run), None
+        cursor: Json = {}
+        while True:
+            reply = client.call("read_log", cursor=cursor, **target)
+            cursor = reply["cursor"]
+            text = printable(reply["text"])
+            # A progress bar's last drawing ends its line here.
+            print(text, end="\n" if reply["text"].endswith("\r") and text else "", flush=True)
+            if reply.get("note") not in (None, said):
+                say(said := reply["note"])
+            if not reply["more"]:
+                if not (follow and reply["live"]) or client.passive:
+                    return 0
+                time.sleep(_LOG_POLL_SECONDS)

@@ -1,0 +1,111 @@
+"""Asks a provider what it has, before anything is rented."""
+
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from fleetd.cli.terminal import columns, say, show, show_json
+from fleetd.daemon.world import open_provider
+from fleetd.grid.config import load_config, provider_key
+from fleetd.shared.cards import is_named
+from fleetd.shared.errors import ProviderError, Unavailable, UserError
+from fleetd.shared.home import Home
+from fleetd.shared.offers import Offer
+from fleetd.shared.spec import Needs, ProviderSettings
+from fleetd.shared.tasks import Backoff
+from fleetd.shared.text import dollars, suggestion
+
+_PATIENCE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Shelf:
+    offers: list[Offer]
+    notes: list[str]
+
+
+async def _look(home: Home, settings: ProviderSettings, key: str | None, needs: Needs) -> Shelf:
+    provider, pauses, began, told = (open_provider(home, settings, key), Backoff(0.5, 4), time.monotonic(), False)
+    try:
+        while True:
+            try:
+                return Shelf(await provider.offers(needs), list(provider.notes))
+            except Unavailable as error:
+                pause = max(pauses.next(), provider.pace)
+                if not settings.paid or time.monotonic() + pause - began > _PATIENCE_SECONDS + min(provider.pace, 60):
+                    raise
+                if not told:
+                    told = True
+                    say(f"{error}; trying again")
+                await anyio.sleep(pause)
+    except ProviderError as error:
+        raise UserError(f"{error}. Nothing was rented.") from error
+    finally:
+        await provider.close()
+
+
+def look(home: Home, settings: ProviderSettings, key: str | None, needs: Needs) -> Shelf:
+    return anyio.run(_look, home, settings, key, needs)
+
+
+def why_nothing(home: Home, settings: ProviderSettings, key: str | None, needs: Needs) -> tuple[str, str]:
+    """The key under `pods` that rules out every offer, and what to do about it."""
+    everything = look(home, settings, key, Needs(visible_gpus=needs.visible_gpus)).offers
+    labels = list(dict.fromkeys(offer.label for offer in everything))
+    if needs.gpu and not any(is_named(name, offer.gpu, offer.alias) for name in needs.gpu for offer in everything):
+        advice = suggestion(needs.gpu[0], labels) or f"; it has {', '.join(labels[:12]) or 'nothing'}"
+        return "gpu", f'{settings.name} has no GPU called "{needs.gpu[0]}"{advice}'
+    if needs.max_price and (dearer := look(home, settings, key, needs.model_copy(update={"max_price": None})).offers):
+        return (
+            "max_price",
+            f"the cheapest pod that would do is {dearer[0].label} at {dollars(dearer[0].price)}/h; raise max_price",
+        )
+    culprit = next((name for name in ("min_vram", "min_ram", "min_cuda") if getattr(needs, name)), "gpus")
+    return (culprit, f'nothing on {settings.name} meets the needs under "pods"; `fleetd gpus` shows what there is')
+
+
+def offer_json(offer: Offer) -> dict[str, Any]:
+    return {
+        "gpu": offer.alias or offer.gpu,
+        "gpus": offer.gpus,
+        "vram_gb": offer.vram,
+        "price": offer.price,
+        "stock": offer.stock,
+        "host": offer.location or None,
+        "slots": offer.slots,
+    }
+
+
+def gpus(provider: str | None, count: int, min_vram: float | None, as_json: bool) -> int:
+    home = Home.locate()
+    config = load_config(home.config)
+    chosen = [config.provider(provider)] if provider else list(config.providers.values())
+    needs = Needs(min_gpus=count if count > 1 else None, min_vram=min_vram)
+    found: list[tuple[str, Offer]] = []
+    failed = False
+    for settings in chosen:
+        try:
+            shelf = look(home, settings, provider_key(settings, os.environ), needs)
+        except UserError as error:
+            if provider:
+                raise
+            say(f"{settings.name}: {str(error).removesuffix(' Nothing was rented.')}")
+            failed |= error.__cause__ is not None
+            continue
+        found += [(settings.name, offer) for offer in shelf.offers]
+        for note in shelf.notes:
+            say(note)
+    if as_json:
+        show_json([{"provider": name, **offer_json(offer)} for name, offer in found])
+    else:
+        show(columns(["PROVIDER", "GPU", "MEMORY", "PRICE", "STOCK"], [_row(name, offer) for name, offer in found]))
+    return 2 * failed
+
+
+def _row(provider: str, offer: Offer) -> list[str]:
+    stock = offer.stock if offer.slots is None else f"{offer.slots} on {offer.location}"
+    price = f"{dollars(offer.price)}/h" if offer.price else "free"
+    return [provider, offer.label, f"{offer.vram:.0f} GB" if offer.vram else "", price, stock]

@@ -1,0 +1,79 @@
+"""`plan`, `submit` and `retry`: the commands that lead to spending."""
+
+import os
+from pathlib import Path
+
+from fleetd.cli.client import Client
+from fleetd.cli.follow import Follower
+from fleetd.cli.proposal import Choices, Proposal, propose
+from fleetd.cli.terminal import Json, confirm, interactive, say, show, show_json
+from fleetd.grid.load import gather_credentials
+from fleetd.shared.errors import UserError
+from fleetd.shared.home import Home
+from fleetd.shared.spec import RunSpec
+from fleetd.shared.text import count, dollars
+
+
+def plan(path: Path, choices: Choices, as_json: bool) -> int:
+    with propose(Home.locate(), path, choices, strict=False) as proposal:
+        proposal.work_out(choices)
+        if as_json:
+            show_json(proposal.json())
+        else:
+            show(proposal.text())
+    return 0
+
+
+def send(client: Client, proposal: Proposal) -> Json:
+    reply: Json = client.call("submit", submission=proposal.submission().model_dump(mode="json"))
+    return reply
+
+
+def submit(path: Path, choices: Choices, *, yes: bool, detach: bool) -> int:
+    home = Home.locate()
+    with Client(home, "start") as client:
+        with propose(home, path, choices, strict=True) as proposal:
+            # Only a run that is live has credentials, so with none there is no need to start the daemon yet.
+            reply = any(home.folder("credentials").iterdir()) and client.call(
+                "attach", results=proposal.spec.results, digest=proposal.grid.digest, key=proposal.credentials.key
+            )
+            if not reply:
+                proposal.work_out(choices)
+                say(proposal.text())
+                if proposal.todo and proposal.spec.provider.paid:
+                    question = f"Rent pods, and spend up to {dollars(proposal.spec.budget or 0)}?"
+                    confirm(question, yes=yes, refusal="nothing was rented")
+                reply = send(client, proposal)
+        if reply["attached"]:
+            limits = f", with its budget of {dollars(budget)}" if (budget := reply["spec"]["budget"]) else ""
+            say(f"Attaching to run {reply['run']} of this grid{limits}. Its limits stay as they are.")
+        return _see_through(client, reply["run"], reply["event"], detach=detach)
+
+
+def _see_through(client: Client, run: str, event: int, *, detach: bool) -> int:
+    if detach:
+        show(run)
+        say("The run goes on in the background. `fleetd wait` follows it.")
+        return 0
+    say(f"Run {run}")
+    return Follower(client, run, event).follow()
+
+
+def retry(run: str | None, budget: float | None, *, yes: bool, detach: bool) -> int:
+    with Client(Home.locate(), "start") as client:
+        status = client.call("status", run=run, to_change=True)
+        spec, left = (RunSpec.model_validate(status["_spec"]), status["cells"]["total"] - status["cells"]["done"])
+        if not left:
+            say(f"Every cell of run {status['run']} is done, so there is nothing to retry.")
+            return 0
+        if spec.provider.paid and (budget or spec.budget or 0) <= status["spend"]:
+            raise UserError(f"run {status['run']} has spent {dollars(status['spend'])}. Give a higher --budget.")
+        credentials = gather_credentials(spec, os.environ).model_dump()
+        if spec.provider.paid and not status["_live"] and not yes and interactive():
+            room = dollars((budget or spec.budget or 0) - status["spend"])
+            confirm(f"Run {count(left, 'cell')} again, for up to {room} more?", yes=False, refusal="nothing was rented")
+        elif spec.provider.paid and budget and budget > (spec.budget or 0):
+            confirm(f"Raise the budget to {dollars(budget)}?", yes=yes, refusal="nothing was rented")
+        reply = client.call("retry", run=status["run"], credentials=credentials, budget=budget)
+        say(f"Queued {count(reply['cells'], 'cell')} again.")
+        return _see_through(client, status["run"], reply["event"], detach=detach)

@@ -1,0 +1,33 @@
+"""Holds off a laptop's idle sleep while paid pods run. Closing the lid still puts it to sleep."""
+
+import shutil
+import subprocess
+from contextlib import suppress
+
+import anyio
+
+from fleetd.daemon.fleet import Fleet
+from fleetd.shared.states import PodState
+
+# Each holds for as long as `cat` reads our pipe, so the hold ends with the daemon however that ends.
+_HOLDERS = (
+    ("caffeinate", "-i", "cat"),
+    ("systemd-inhibit", "--what=idle", "--who=fleetd", "--why=Paid GPU pods are running", "cat"),
+)
+_POLL_SECONDS = 1
+
+
+def _billing(fleet: Fleet) -> bool:
+    paid = (run for run in fleet.runs.values() if run.spec.provider.paid)
+    return any(pod.state != PodState.PARKED and not pod.order for run in paid for pod in run.pods.values())
+
+
+async def stay_awake(fleet: Fleet) -> None:
+    command = next((command for command in _HOLDERS if shutil.which(command[0])), None)
+    while command:
+        if _billing(fleet):
+            with suppress(OSError):
+                async with await anyio.open_process(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+                    while _billing(fleet):
+                        await anyio.sleep(_POLL_SECONDS)
+        await anyio.sleep(_POLL_SECONDS)

@@ -1,0 +1,185 @@
+"""Fetches a pod's finished attempts, verifies them here, and only then records them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+from fleetd.daemon import attempts
+from fleetd.daemon.pod import LiveAttempt, LivePod
+from fleetd.daemon.run import LiveRun
+from fleetd.results.folder import File, Manifest, ResultsFolder, cell_folder
+from fleetd.results.outputs import BadOutput, read_outputs
+from fleetd.results.unpack import LOG, OUT, Copy, unpack
+from fleetd.shared.errors import CommandFailed, DiskFull
+from fleetd.shared.link import Link, Marker
+from fleetd.shared.spec import Result, RunSpec
+from fleetd.shared.states import AttemptState
+from fleetd.shared.tasks import Bell
+from fleetd.shared.text import describe, duration, tail
+
+_BATCH = 50
+_FETCH_TRIES = 5
+_DISK_SECONDS = 2
+_TAIL_BYTES = 2**14
+_IDLE_GPU_SECONDS = 15  # a shorter cell can use the card between two samples
+_SIGNALS = {134: "aborted", 137: "killed, often for lack of memory", 139: "a segmentation fault"}
+
+
+@dataclass(frozen=True)
+class _Failure:
+    error: str
+    folder: str
+
+
+def cause(marker: Marker, spec: RunSpec, timeout: float | None) -> str:
+    if marker.cause == "timeout":
+        return f"hit its timeout of {duration(timeout or 0)}"
+    if marker.cause == "stall":
+        return f"stalled: no output, CPU or GPU activity for {duration(spec.stall)}"
+    hint = f" ({_SIGNALS[marker.code]})" if marker.code in _SIGNALS else ""
+    return f"exited with status {marker.code}{hint}"
+
+
+def _log_tail(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
+        return tail(file.read().decode(errors="replace"))
+
+
+def _store(
+    folder: ResultsFolder,
+    spec: RunSpec,
+    hidden: Sequence[str],
+    copy: Copy,
+    marker: Marker,
+    manifest: Manifest,
+) -> Result | _Failure:
+    try:
+        if not marker.passed:
+            raise BadOutput(cause(marker, spec, spec.timeout))
+        metrics = read_outputs(copy.folder / OUT, spec.outputs, hidden)
+    except (BadOutput, OSError) as problem:
+        error = f"{problem}\n{_log_tail(copy.folder / LOG)}".strip()
+        name = cell_folder(manifest.id, manifest.params)
+        return _Failure(error, folder.keep_failed(copy.folder, name, manifest.run, manifest.attempts))
+    kept = folder.keep(copy.folder, manifest)
+    return Result(
+        folder=kept, seconds=manifest.seconds, cost=manifest.cost, attempts=manifest.attempts, metrics=metrics
+    )
+
+
+class Collector:
+    def __init__(self, run: LiveRun, pod: LivePod, link: Link) -> None:
+        self._run, self._pod, self._link = run, pod, link
+        self.bell = Bell()
+        self._one_by_one = False
+        self._warned = False
+
+    async def collect(self) -> None:
+        run, pod = self._run, self._pod
+        while True:
+            batch = pod.in_state_of(AttemptState.ENDED)
+            if not batch:
+                await self.bell.wait()
+                continue
+            # One result that can't be fetched must not hold up the others.
+            batch.sort(key=lambda attempt: attempt.bad_fetches)
+            batch = batch[: 1 if self._one_by_one or batch[0].bad_fetches else _BATCH]
+            try:
+                await self._fetch(batch)
+            except DiskFull as full:
+                await self._await_room(full, batch)
+            except CommandFailed as error:
+                self._spoil(batch, str(error))
+                await anyio.sleep(0.2 * batch[0].bad_fetches)
+            run.commit()
+            pod.bell.ring()
+
+    async def _fetch(self, batch: Sequence[LiveAttempt]) -> None:
+        run, steps = self._run, [attempt.step for attempt in batch]
+        staging, hidden = run.folder.staging(self._pod.name), run.credentials.hidden
+        copies, sums = await self._link.fetch(steps, partial(unpack, staging, steps, hidden))
+        whole = [attempt for attempt in batch if copies[attempt.step].digests == sums.get(attempt.step)]
+        jobs = [
+            partial(
+                _store,
+                run.folder,
+                run.spec,
+                hidden,
+                copies[each.step],
+                each.marker,
+                self._manifest(each, copies),
+            )
+            for each in whole
+            if each.marker
+        ]
+        outcomes: list[Result | _Failure] = []
+        try:
+            await run.world.offload(lambda: outcomes.extend(job() for job in jobs))
+        except DiskFull:
+            self._record(whole, outcomes)
+            raise
+        self._record(whole, outcomes)
+        self._spoil([attempt for attempt in batch if attempt not in whole], "the checksums do not match")
+        self._one_by_one = False
+
+    def _manifest(self, attempt: LiveAttempt, copies: dict[str, Copy]) -> Manifest:
+        spec, pod, row = self._run.spec, self._pod, attempt.row
+        return Manifest(
+            id=attempt.cell.id,
+            params=attempt.cell.params,
+            recipe=spec.recipe,
+            outputs={name: File(size=size, sha256=sha) for name, (size, sha) in copies[attempt.step].files.items()},
+            git_commit=spec.git_commit,
+            run=self._run.id,
+            step=attempt.step,
+            attempts=row.number,
+            provider=spec.provider.name,
+            pod=pod.name,
+            gpu=pod.offer.label,
+            driver=pod.row.driver,
+            started_at=row.started_at or 0,
+            seconds=row.seconds or 0,
+            cost=attempts.cost_of(pod, attempt),
+        )
+
+    def _record(self, batch: Sequence[LiveAttempt], outcomes: Sequence[Result | _Failure]) -> None:
+        run, pod = self._run, self._pod
+        for attempt, outcome in zip(batch, outcomes, strict=False):
+            if isinstance(outcome, _Failure):
+                attempts.fail(run, pod, attempt, outcome.error, outcome.folder)
+                continue
+            attempts.succeed(run, pod, attempt, outcome)
+            idle = attempt.marker and attempt.marker.gpu_idle and outcome.seconds >= _IDLE_GPU_SECONDS
+            if idle and run.spec.provider.paid and not self._warned:
+                self._warned = True
+                run.tell(
+                    "warning",
+                    f"its GPU sat idle through {describe(attempt.cell.params)}; is CUDA in use?",
+                    pod,
+                )
+        run.commit()
+
+    def _spoil(self, batch: Sequence[LiveAttempt], why: str) -> None:
+        for attempt in batch:
+            attempt.bad_fetches += 1
+            if attempt.bad_fetches >= _FETCH_TRIES:
+                why = f"its results could not be fetched: {why}"
+                self._run.tell("warning", f"{describe(attempt.cell.params)}: {why}", self._pod)
+                attempts.lose(self._run, self._pod, attempt, why, blamed=True)
+
+    async def _await_room(self, full: DiskFull, batch: Sequence[LiveAttempt]) -> None:
+        run = self._run
+        await run.world.offload(partial(run.folder.clear_staging, self._pod.name))
+        if len(batch) > 1:
+            self._one_by_one = True
+            return
+        if run.disk_full is None:
+            run.tell("warning", f"fetching is paused, and nothing is lost: {full}. Free some space.")
+        run.disk_full = full
+        run.commit()
+        while run.disk_full:
+            await anyio.sleep(_DISK_SECONDS)

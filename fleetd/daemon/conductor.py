@@ -1,0 +1,177 @@
+"""One task for each run: it asks the planner what to do, and does it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+from anyio.abc import TaskGroup
+
+from fleetd.daemon import attempts, views
+from fleetd.daemon.pod import LivePod
+from fleetd.daemon.run import LiveRun
+from fleetd.daemon.session import GRACE_SECONDS
+from fleetd.planner.model import (
+    Abandon,
+    Action,
+    Assign,
+    Finish,
+    Grant,
+    PassCanary,
+    Rent,
+    Retire,
+    Shop,
+    TakeBack,
+)
+from fleetd.planner.money import seconds_bought, self_stop_in
+from fleetd.planner.plan import plan
+from fleetd.results.table import to_csv
+from fleetd.shared.errors import DiskFull
+from fleetd.shared.offers import Order
+from fleetd.shared.states import CellState, Fault, RunState
+from fleetd.shared.tasks import task_group
+from fleetd.shared.text import count, duration
+
+_TICK_SECONDS = (0.25, 5.0)
+_TABLE_SECONDS = 1
+_TABLE_SECONDS_A_CELL = 0.0005  # so that rewriting a large table stays a small part of the daemon's time
+
+
+class Conductor:
+    """A passive one rents and assigns nothing: it only sees the run out once its pods are gone."""
+
+    def __init__(self, run: LiveRun, supervise: Callable[[LiveRun, LivePod], None], *, passive: bool) -> None:
+        self._run, self._supervise, self._passive = run, supervise, passive
+        self._said: str | None = None
+
+    async def conduct(self) -> None:
+        run = self._run
+        async with task_group() as tasks:
+            tasks.start_soon(self._keep_table)
+            while not (finish := self._step(tasks)):
+                await run.bell.wait(self._tick())
+            run.finishing = True
+            tasks.cancel_scope.cancel()
+        await self._finish(finish)
+
+    def _tick(self) -> float:
+        spec = self._run.spec
+        limits = [spec.boot_timeout, *(pod.row.margin for pod in self._run.pods.values() if pod.row.margin)]
+        if spec.canary and not self._run.row.canary_passed:
+            limits.append(spec.canary)
+        least, most = _TICK_SECONDS
+        return 1 if self._run.disk_full else min(most, max(least, min(limits) / 6))
+
+    def _step(self, tasks: TaskGroup) -> Finish | None:
+        run = self._run
+        now = run.tick()
+        if run.disk_full and run.folder.can_take(run.disk_full.needed):
+            run.disk_full = None
+            for pod in run.pods.values():
+                pod.bell.ring()
+        if run.pods and not run.informed:
+            return None
+        acted = False
+        for action in plan(run.snapshot(), now):
+            if isinstance(action, Finish):
+                return action
+            if self._passive:
+                continue
+            if not isinstance(action, Shop):
+                self._carry_out(action)
+                acted = True
+            elif not any(pod.order for pod in run.pods.values()) and run.market.should_look():
+                tasks.start_soon(self._look)
+        trouble = str(run.account.error) if run.account.error else run.market.reason
+        if trouble and trouble != self._said:
+            self._said, acted = trouble, True
+            run.tell("waiting", trouble)
+        if acted:
+            run.commit()
+        return None
+
+    async def _look(self) -> None:
+        await self._run.market.look(lambda: self._run.account.provider)
+        self._run.bell.ring()
+
+    def _carry_out(self, action: Action) -> None:
+        run = self._run
+        match action:
+            case Rent():
+                self._rent(action)
+            case Assign(name, cells):
+                attempts.assign(run, run.pods[name], cells)
+            case TakeBack(name, steps):
+                for step in steps:
+                    run.pods[name].attempts[step].recalled = True
+                run.pods[name].bell.ring()
+            case Grant(name, share):
+                run.pods[name].row.share = share
+                run.pods[name].bell.ring()
+            case Retire(name, reason, fault):
+                if fault == Fault.CELLS:
+                    attempts.refund(run, run.pods[name])
+                note = run.pods[name].note if fault == Fault.BOOT else None
+                run.retire(run.pods[name], f"{reason} ({note})" if note else reason, fault)
+            case Abandon(name, reason, fault):
+                run.abandon(run.pods[name], reason, fault)
+            case PassCanary():
+                attempts.pass_canary(run, f"its cell is healthy after {duration(run.spec.canary or 0)}")
+
+    def _rent(self, rent: Rent) -> None:
+        run, spec = self._run, self._run.spec
+        pod = run.add_pod(rent.offer, rent.share, rent.margin)
+        pod.order = Order(
+            name=pod.name,
+            offer=rent.offer,
+            needs=spec.needs,
+            public_key=run.world.public_key,
+            lease=spec.lease,
+            boot_timeout=spec.boot_timeout,
+            share=self_stop_in(seconds_bought(rent.share, rent.offer.rate), rent.margin),
+            grace=GRACE_SECONDS,
+            avoid=rent.avoid,
+            environ=run.credentials.environ,
+        )
+        # The name is saved first: a create call that times out may still bill.
+        run.commit()
+        self._supervise(run, pod)
+
+    async def _keep_table(self) -> None:
+        while True:
+            cells = await self._write_table()
+            await anyio.sleep(_TABLE_SECONDS + cells * _TABLE_SECONDS_A_CELL)
+            await self._run.table_bell.wait()
+
+    async def _write_table(self) -> int:
+        run = self._run
+        rows = views.results(run.store, run.row)
+        with suppress(DiskFull):
+            await run.world.offload(lambda: run.folder.write_table(to_csv(rows)))
+        return len(rows)
+
+    async def _finish(self, finish: Finish) -> None:
+        run, row = self._run, self._run.row
+        if row.ending is None:
+            row.ending, row.reason = finish.state, self._explain(finish)
+        if row.ending != RunState.OVER_BUDGET:
+            run.store.close_queue(
+                run.id, tried=CellState.FAILED if row.ending == RunState.FAILED else CellState.CANCELLED
+            )
+        run.commit()
+        await self._write_table()
+        await run.world.offload(run.folder.tidy)
+        cells = run.store.count_cells(run.id)
+        if cells[CellState.DONE] == sum(cells.values()):
+            row.state, row.reason = RunState.DONE, None
+        elif row.ending == RunState.DONE:
+            row.state, row.reason = RunState.FAILED, f"{count(cells[CellState.FAILED], 'cell')} failed"
+        else:
+            row.state = row.ending
+        row.ended_at = run.world.now()
+        run.commit()
+
+    def _explain(self, finish: Finish) -> str | None:
+        faults = [pod.reason for pod in self._run.gone if pod.fault and pod.round == self._run.row.round]
+        return (
+            f"{finish.reason}. The last: {faults[-1]}" if finish.state == RunState.FAILED and faults else finish.reason
+        )

@@ -1,0 +1,144 @@
+"""The verbs that the command line sends. They are private: the commands are the interface."""
+
+import os
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+import anyio
+
+from fleetd.daemon import logs, views
+from fleetd.daemon.fleet import Fleet
+from fleetd.daemon.reaper import Reaper
+from fleetd.daemon.views import Json
+from fleetd.shared.errors import UserError
+from fleetd.shared.spec import Credentials, ProviderSettings, Submission
+from fleetd.shared.text import suggestion
+from fleetd.store.tables import Run
+
+_FOLLOW_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+_RECENT_FAILURES = 5
+
+
+class Desk:
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet, self._store = fleet, fleet.store
+
+    async def call(self, verb: str, arguments: Json) -> Any:
+        handler: Callable[..., Awaitable[Any]] | None = getattr(self, f"do_{verb}", None)
+        if handler is None:
+            raise UserError("the daemon is of another version of fleetd. Run `fleetd stop`, then try again.")
+        return await handler(**arguments)
+
+    def _find(self, word: str | None, *, to_change: bool = False) -> Run:
+        if word and (exact := self._store.run(word)):
+            return exact
+        runs = self._store.runs()
+        if not runs:
+            raise UserError("there are no runs yet. Start one with `fleetd submit grid.yaml`.")
+        if word is None:
+            live = list(self._fleet.runs.values())
+            if to_change and len(live) > 1:
+                names = ", ".join(f"{run.id} ({run.row.name})" for run in live)
+                raise UserError(f"several runs are live; name one: {names}")
+            return runs[0]
+        by_prefix = [row for row in runs if word and row.id.startswith(word)]
+        if found := [row for row in runs if row.name == word] or (by_prefix if len(by_prefix) == 1 else []):
+            return found[0]
+        advice = suggestion(word, {row.name for row in runs}) or "; `fleetd runs` lists them"
+        raise UserError(f'no run or grid is called "{word}"{advice}')
+
+    def _status(self, row: Run) -> Json:
+        return views.status(self._store, row, self._fleet.runs.get(row.id))
+
+    async def do_attach(self, results: str, digest: str, key: str | None) -> Json | None:
+        if row := self._fleet.attach(results, digest, key):
+            return {"run": row.id, "attached": True, "event": self._store.last_event(), "spec": row.spec}
+        return None
+
+    async def do_submit(self, submission: Json) -> Json:
+        parsed = await self._fleet.world.offload(partial(Submission.model_validate, submission))
+        event = self._store.last_event()
+        row, attached = self._fleet.submit(parsed)
+        return {"run": row.id, "attached": attached, "event": event, "spec": row.spec}
+
+    async def do_status(self, run: str | None, to_change: bool = False) -> Json:
+        row = self._find(run, to_change=to_change)
+        failures = self._store.latest_events(row.id, "failure", _RECENT_FAILURES)
+        return self._status(row) | {
+            "_failures": [event.text for event in failures],
+            "_spec": row.spec,
+            "_event": self._store.last_event(),
+        }
+
+    async def do_runs(self, live: bool = False) -> list[Json]:
+        return [self._status(row) for row in (self._store.live_runs() if live else self._store.runs())]
+
+    async def do_follow(self, run: str, after: int) -> Json:
+        """The run's state and its news, after a short wait that the run's end cuts short."""
+        with anyio.move_on_after(_FOLLOW_SECONDS):
+            while run in self._fleet.runs:
+                await anyio.sleep(_POLL_SECONDS)
+        fleet = self._fleet
+        others = {
+            pod.name: pod.row.rate for other in fleet.runs.values() if other.id != run for pod in other.pods.values()
+        }
+        others |= {pod.name: pod.rate for account in fleet.accounts.values() for pod in account.orphans}
+        return {
+            "status": self._status(self._find(run)),
+            "events": [event.model_dump() for event in self._store.events(run, after)],
+            "other_rates": [rate for rate in others.values() if rate],
+        }
+
+    async def do_results(self, run: str | None) -> list[Json]:
+        return views.results(self._store, self._find(run))
+
+    async def do_find_log(self, words: list[str], run: str | None) -> Json:
+        latest = self._find(run)
+        return logs.find(self._fleet, words, [latest] if run else list(self._store.runs()))
+
+    async def do_read_log(self, run: str, cursor: Json, cell: int | None = None, pod: str | None = None) -> Json:
+        if pod and (stored := self._store.pod(pod)):
+            return await logs.read_pod(self._fleet, self._find(run), stored, cursor)
+        assert cell is not None
+        return await logs.read_cell(self._fleet, self._find(run), cell, cursor)
+
+    async def do_cancel(self, run: str) -> None:
+        if live := self._fleet.runs.get(run):
+            self._fleet.cancel(live)
+
+    async def do_retry(self, run: str, credentials: Json, budget: float | None) -> Json:
+        event = self._store.last_event()
+        cells = self._fleet.retry(self._find(run), Credentials.model_validate(credentials), budget)
+        return {"event": event, "cells": cells}
+
+    def _reaper(self, accounts: list[Json], ssh_agent: str | None) -> Reaper:
+        if ssh_agent:
+            os.environ["SSH_AUTH_SOCK"] = ssh_agent
+        fleet = self._fleet
+        given = [fleet.account(ProviderSettings.model_validate(each["settings"]), each["key"]) for each in accounts]
+        return Reaper(fleet, [*given, *(each for each in fleet.accounts.values() if each.settings.paid)])
+
+    async def do_survey(self, accounts: list[Json], ssh_agent: str | None, peek: bool) -> Json:
+        reaper = self._reaper(accounts, ssh_agent)
+        found, problems = await reaper.survey(peek=peek)
+        return {
+            "pods": [reaper.describe(each) for each in found],
+            "problems": problems,
+            "asked": sorted({account.settings.name for account in self._fleet.accounts.values() if account.healthy}),
+            "live": [run.id for run in self._fleet.runs.values()],
+        }
+
+    async def do_reap(
+        self, accounts: list[Json], ssh_agent: str | None, names: list[str], cancel: list[str], force: bool
+    ) -> list[str]:
+        cancelled = [run for run in self._fleet.runs.values() if run.id in cancel]
+        for run in cancelled:
+            self._fleet.cancel(run)
+        # Pods rented since the user saw the list go with their run.
+        names += [name for run in cancelled for name in run.pods]
+        notes = await self._reaper(accounts, ssh_agent).reap(set(names), force=force)
+        while any(run.row.ending and not run.pods for run in self._fleet.runs.values()):
+            await anyio.sleep(_POLL_SECONDS)
+        return notes

@@ -1,0 +1,226 @@
+"""All that one home has going: its live runs, their accounts, and the tasks that serve them."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+import anyio
+import structlog
+from anyio.abc import TaskGroup
+
+from fleetd.daemon import attempts
+from fleetd.daemon.account import Account
+from fleetd.daemon.conductor import Conductor
+from fleetd.daemon.lister import Lister
+from fleetd.daemon.pod import LivePod
+from fleetd.daemon.queue import as_work
+from fleetd.daemon.run import LiveRun
+from fleetd.daemon.supervisor import Supervisor
+from fleetd.daemon.vault import Vault
+from fleetd.daemon.world import World
+from fleetd.results.folder import ResultsFolder
+from fleetd.shared.errors import UserError
+from fleetd.shared.files import fsync
+from fleetd.shared.spec import Credentials, ProviderSettings, RunSpec, Submission
+from fleetd.shared.states import CellState, RunState
+from fleetd.shared.tasks import task_group
+from fleetd.store.database import Store
+from fleetd.store.tables import Run
+
+log = structlog.get_logger()
+
+_LINGER_SECONDS = {True: 600, False: 5}  # for a paid provider, and a free one
+
+
+class Fleet:
+    """A passive fleet serves one command while no daemon runs. It touches only the pods that it is told to."""
+
+    def __init__(self, world: World, store: Store, tasks: TaskGroup, *, passive: bool) -> None:
+        self.world, self.store, self.passive = world, store, passive
+        self.runs: dict[str, LiveRun] = {}
+        self.accounts: dict[tuple[ProviderSettings, str | None], Account] = {}
+        self._tasks = tasks
+        self._vault = Vault(world.home)
+        self._locks: dict[str, IO[bytes]] = {}
+
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, world: World, store: Store, *, passive: bool = False) -> AsyncIterator["Fleet"]:
+        async with task_group() as tasks:
+            fleet = cls(world, store, tasks, passive=passive)
+            try:
+                fleet._recover()
+                yield fleet
+            finally:
+                tasks.cancel_scope.cancel()
+                for lock in fleet._locks.values():
+                    lock.close()
+
+    def _recover(self) -> None:
+        live = self.store.live_runs()
+        if not self.passive:
+            self._vault.keep_only({row.id for row in live})
+        for row in live:
+            with suppress(UserError):
+                self._lock(row.id, row.results)
+            credentials = self._vault.load(row.id)
+            if credentials is None and row.ending is None:
+                row.ending, row.reason = (
+                    RunState.FAILED,
+                    "its credentials file was lost; submit the grid again",
+                )
+            self._launch(row, credentials or Credentials())
+
+    def _lock(self, run_id: str, results: str) -> None:
+        try:
+            lock = ResultsFolder(Path(results)).lock()
+        except OSError as error:
+            raise UserError(f"can't write to {results}: {error.strerror}") from error
+        if lock is None:
+            raise UserError(f'a run from another home is writing to {results}. Wait for it, or set "results".')
+        self._locks[run_id] = lock
+
+    def _launch(self, row: Run, credentials: Credentials) -> None:
+        if credentials.ssh_agent:
+            # asyncssh finds the agent for a ProxyJump hop in the environment alone.
+            os.environ["SSH_AUTH_SOCK"] = credentials.ssh_agent
+        account = self.account(RunSpec.model_validate(row.spec).provider, credentials.key)
+        run = self.runs[row.id] = LiveRun(self.world, self.store, row, credentials, account)
+        for pod in run.pods.values():
+            attempts.recover_stored(run, pod)
+            if not self.passive:
+                self.supervise(run, pod)
+        run.commit()
+        account.bell.ring()
+        self._tasks.start_soon(self._conduct, run)
+
+    async def _conduct(self, run: LiveRun) -> None:
+        await Conductor(run, self.supervise, passive=self.passive).conduct()
+        log.info("run ended", run=run.id, state=run.row.state, spend=run.spend)
+        del self.runs[run.id]
+        self._linger(run.account)
+        self._vault.drop(run.id)
+        if lock := self._locks.pop(run.id, None):
+            lock.close()
+        if run.row.state == RunState.DONE:
+            self.world.home.bundle(run.id).unlink(missing_ok=True)
+
+    def supervise(self, run: LiveRun, pod: LivePod) -> None:
+        if not pod.supervised:
+            pod.supervised = True
+            self._tasks.start_soon(Supervisor(run, pod).supervise)
+
+    def account(self, settings: ProviderSettings, key: str | None) -> Account:
+        if (settings, key) not in self.accounts:
+            account = self.accounts[settings, key] = Account(settings, key, self.world.provider(settings, key), 0)
+            self._tasks.start_soon(self._list, account)
+        self._linger(self.accounts[settings, key])
+        return self.accounts[settings, key]
+
+    def _linger(self, account: Account) -> None:
+        account.keep_until = max(account.keep_until, self.world.now() + _LINGER_SECONDS[account.settings.paid])
+
+    async def _list(self, account: Account) -> None:
+        try:
+            await Lister(self, account).keep_listing()
+        finally:
+            del self.accounts[account.settings, account.key]
+            with anyio.move_on_after(1, shield=True):
+                await account.provider.close()
+
+    def rekey(self, run: LiveRun, account: Account) -> None:
+        """The run's key has stopped working, and another key lists its pods."""
+        run.credentials, run.account = run.credentials.model_copy(update={"key": account.key}), account
+        self._vault.save(run.id, run.credentials)
+        run.tell("warning", f"the run now uses the new key for {account.settings.name}")
+        account.bell.ring()
+
+    def attach(self, results: str, digest: str, key: str | None) -> Run | None:
+        """A results folder has one live run: the same grid attaches to it, and a changed one is refused."""
+        run = next((run for run in self.runs.values() if run.row.results == results), None)
+        if run is None:
+            return None
+        if run.row.digest != digest:
+            raise UserError(
+                f"the grid has changed, and run {run.id} is still writing to {results}. "
+                f"Wait for it (`fleetd wait {run.id}`), or cancel it (`fleetd cancel {run.id}`)."
+            )
+        # The key may be a new one, in place of one that has expired.
+        self.account(run.spec.provider, key).bell.ring()
+        return run.row
+
+    def submit(self, submission: Submission) -> tuple[Run, bool]:
+        """The run, and whether it was there already. Safe to repeat."""
+        spec = submission.spec
+        if live := self.attach(spec.results, submission.digest, submission.credentials.key):
+            return live, True
+        last = next((row for row in self.store.runs() if row.results == spec.results), None)
+        if last and last.digest == submission.digest and (last.ended_at or 0) > submission.planned_at:
+            # It ended after the plan was made, so the plan would pay again for its cells.
+            return last, True
+        while self.store.run(run_id := self.world.serial()):
+            pass
+        self._lock(run_id, spec.results)
+        try:
+            self._vault.save(run_id, submission.credentials)
+            bundle = self.world.home.bundle(run_id)
+            bundle.hardlink_to(submission.bundle)
+            fsync(bundle)
+            fsync(bundle.parent)
+        except OSError as error:
+            self._locks.pop(run_id).close()
+            self._vault.drop(run_id)
+            raise UserError(f"can't write to {self.world.home.path}: {error.strerror}") from error
+        row = Run(
+            id=run_id,
+            number=self.store.next_run_number(),
+            name=spec.name,
+            results=spec.results,
+            digest=submission.digest,
+            spec=spec.model_dump(mode="json"),
+            created_at=self.world.now(),
+        )
+        self.store.add(row)
+        self.store.add_cells(run_id, submission.cells)
+        self._launch(row, submission.credentials)
+        log.info("run submitted", run=run_id, cells=len(submission.cells))
+        return row, False
+
+    def cancel(self, run: LiveRun) -> None:
+        if run.row.ending is None:
+            run.row.ending = RunState.CANCELLED
+            run.commit()
+
+    def retry(self, row: Run, credentials: Credentials, budget: float | None) -> int:
+        """Queue again what is not done, and say how many cells. The budget covers all of a run's rounds."""
+        if run := self.runs.get(row.id):
+            return self._retry_live(run, budget)
+        latest = next(other for other in self.store.runs() if other.results == row.results)
+        if latest is not row:
+            raise UserError(f"run {latest.id} has used {row.results} since. Retry that one, or submit the grid again.")
+        if not self.world.home.bundle(row.id).exists():
+            raise UserError(f"the files of run {row.id} are no longer kept. Submit the grid again.")
+        self._lock(row.id, row.results)
+        self._vault.save(row.id, credentials)
+        self.store.requeue(row.id)
+        row.state, row.ending, row.reason, row.ended_at = RunState.RUNNING, None, None, None
+        row.round, row.strikes, row.canary_passed = row.round + 1, 0, False
+        row.spec = row.spec | {"budget": budget or row.spec["budget"]}
+        self._launch(row, credentials)
+        return len(self.runs[row.id].queue.cells)
+
+    def _retry_live(self, run: LiveRun, budget: float | None) -> int:
+        if run.row.ending or run.finishing:
+            raise UserError(f"run {run.id} is ending. Wait for it (`fleetd wait {run.id}`), then retry.")
+        if budget and budget < (run.spec.budget or 0):
+            raise UserError("a live run's pods hold shares of its budget, so it can't be lowered. Cancel it first.")
+        run.row.spec = run.row.spec | {"budget": budget or run.spec.budget}
+        run.spec = RunSpec.model_validate(run.row.spec)
+        failed = [cell.key for cell in self.store.cells(run.id, CellState.FAILED)]
+        self.store.requeue(run.id)
+        for cell in self.store.cells_by_key(failed).values():
+            run.queue.put(as_work(cell))
+        run.commit()
+        return len(failed)

@@ -1,0 +1,122 @@
+"""One task for each account: a single listing serves all of its pods."""
+
+from collections import defaultdict
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import anyio
+import structlog
+
+from fleetd.daemon.account import Account
+from fleetd.daemon.meter import correct_rate, set_rate
+from fleetd.daemon.reconcile import miss, observe
+from fleetd.daemon.run import LiveRun
+from fleetd.shared.errors import BadKey, ProviderError
+from fleetd.shared.offers import Listed, home_of
+from fleetd.shared.states import PodState
+from fleetd.shared.tasks import Backoff
+from fleetd.store.tables import Pod
+
+if TYPE_CHECKING:
+    from fleetd.daemon.fleet import Fleet
+
+log = structlog.get_logger()
+
+_BUSY_SECONDS = 2
+_CALM_SECONDS = 15
+_LEAST_GAP = {True: 0.3, False: 0.05}  # for a paid provider, and a free one
+
+
+class Lister:
+    def __init__(self, fleet: "Fleet", account: Account) -> None:
+        self._fleet, self._account = fleet, account
+        self._now = fleet.world.now
+
+    def _runs(self) -> list[LiveRun]:
+        return [run for run in self._fleet.runs.values() if run.account is self._account]
+
+    async def keep_listing(self) -> None:
+        """Returns when the account is no longer needed."""
+        account, failures = self._account, Backoff(1, 30)
+        while self._runs() or self._now() < account.keep_until:
+            began = self._now()
+            try:
+                await self._list(began)
+            except ProviderError as error:
+                if str(error) != str(account.error):
+                    log.warning("listing failed", provider=account.settings.name, why=str(error))
+                account.end_round(began, error)
+                pause = failures.next()
+            else:
+                account.end_round(began, None)
+                failures.reset()
+                pause = self._interval()
+            for run in self._runs():
+                run.bell.ring()
+            gap = _LEAST_GAP[account.settings.paid] if account.healthy else 1
+            await anyio.sleep(gap)
+            await account.bell.wait(max(pause, account.provider.pace) - gap)
+
+    def _interval(self) -> float:
+        pods = (pod for run in self._runs() for pod in run.pods.values())
+        calm = all(pod.link or (pod.state == PodState.PARKED and pod.note) for pod in pods)
+        return _CALM_SECONDS if calm else _BUSY_SECONDS
+
+    async def _list(self, began: float) -> None:
+        account = self._account
+        # A listing says nothing of a pod whose create call had not returned when it began.
+        asked = [(run, pod, pod.released) for run in self._runs() for pod in run.pods.values() if not pod.order]
+        expected = [pod.row.provider_id for _, pod, _ in asked if pod.row.provider_id]
+        account.listing = await account.provider.pods(expected)
+        for run in self._runs():
+            run.tick()
+        by_id = {listed.id: listed for listed in account.listing}
+        by_name = defaultdict(list)
+        for listed in account.listing:
+            by_name[listed.name].append(listed)
+        for run, pod, released in asked:
+            if pod.vanished or run.account is not account or began < run.awake_since:
+                continue
+            if found := by_id.get(pod.row.provider_id or "") or next(iter(by_name[pod.name]), None):
+                observe(run, pod, found)
+            else:
+                miss(run, pod, began, released)
+        unwanted = self._sort_strays(began)
+        self._fleet.store.commit()
+        for listed in unwanted:
+            log.warning("terminating a stray", pod=listed.name, id=listed.id)
+            with suppress(ProviderError):
+                await account.provider.release(listed.id)
+
+    def _sort_strays(self, began: float) -> list[Listed]:
+        """Deal with this home's pods that no open row stands for. Returns those to terminate at once."""
+        fleet, account = self._fleet, self._account
+        live = {name: (run, pod) for run in fleet.runs.values() for name, pod in run.pods.items()}
+        unwanted, account.orphans = [], []
+        for listed in account.listing:
+            if home_of(listed.name) != fleet.world.home.id:
+                continue
+            if listed.name in live:
+                run, pod = live[listed.name]
+                if run.account is not account and isinstance(run.account.error, BadKey):
+                    fleet.rekey(run, account)
+                elif run.account is account and pod.row.provider_id not in (None, listed.id):
+                    unwanted.append(listed)
+            elif (row := fleet.store.pod(listed.name)) is None:
+                account.orphans.append(listed)
+            elif row.gone_at is not None and row.gone_at < began and not self._reopen(row, listed):
+                unwanted.append(listed)
+        if unwanted:
+            account.keep_until = max(account.keep_until, self._now() + 4 * _CALM_SECONDS)
+        return unwanted
+
+    def _reopen(self, row: Pod, listed: Listed) -> bool:
+        """Count a closed pod's cost again. False when its run has ended, so nobody else will terminate it."""
+        run = self._fleet.runs.get(row.run_id)
+        pod = run.reopen(row) if run and run.account is self._account and not run.finishing else None
+        rate = listed.rate or row.rate or row.offer["price"]
+        (set_rate if row.provider_id else correct_rate)(row, rate, self._now())
+        row.provider_id = listed.id
+        if run and pod:
+            self._fleet.supervise(run, pod)
+        return pod is not None

@@ -1,0 +1,205 @@
+"""What is billing, by the providers' word, and cleaning it up by hand."""
+
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+import anyio
+
+from fleetd.daemon import attempts
+from fleetd.daemon.account import Account
+from fleetd.daemon.fleet import Fleet
+from fleetd.daemon.pod import LivePod
+from fleetd.daemon.run import LiveRun
+from fleetd.daemon.views import Json
+from fleetd.results.unpack import unpack
+from fleetd.shared.errors import BadCopy, CommandFailed, DiskFull, LinkDown, ProviderError
+from fleetd.shared.files import fsync_tree
+from fleetd.shared.link import PREPARATION, Hello, Orders, Report
+from fleetd.shared.offers import Listed, Status, home_of
+from fleetd.shared.states import STARTING, AttemptState, PodState
+from fleetd.shared.tasks import Backoff, task_group
+from fleetd.shared.text import count
+
+_PEEK_SECONDS = 8
+_DRAIN_SECONDS = {False: 20, True: 5}  # without a link, before a pod counts as one that can't be drained
+_PARKED_SECONDS = {False: 120, True: 30}
+_TERMINATE_SECONDS = 60
+_POLL_SECONDS = 0.1
+
+
+@dataclass
+class Found:
+    """One of fleetd's pods. It may lack a listing, as after an unclear create, or lack a row."""
+
+    account: Account
+    name: str
+    listed: Listed | None
+    run: LiveRun | None = None
+    pod: LivePod | None = None
+    unfetched: int | None = None
+    idle: bool = False
+
+
+def _ended(report: Report) -> list[str]:
+    ended = (step for step, marker in report.markers.items() if marker.ended is not None)
+    return [step for step in ended if step not in PREPARATION]
+
+
+class Reaper:
+    def __init__(self, fleet: Fleet, accounts: Sequence[Account]) -> None:
+        self._fleet, self._world = fleet, fleet.world
+        self._accounts = list(dict.fromkeys([*(run.account for run in fleet.runs.values()), *accounts]))
+
+    async def survey(self, *, peek: bool) -> tuple[list[Found], list[str]]:
+        """The pods, and why any provider gave no answer."""
+        now = self._world.now()
+        self._accounts = [self._fleet.account(account.settings, account.key) for account in self._accounts]
+        async with task_group() as tasks:
+            for account in self._accounts:
+                tasks.start_soon(account.list_since, now)
+        found: dict[str, Found] = {}
+        for run in self._fleet.runs.values():
+            for pod in run.pods.values():
+                if not pod.vanished:
+                    found[pod.row.provider_id or pod.name] = Found(run.account, pod.name, pod.listed, run, pod)
+        unplaced = {each.name for each in found.values() if each.listed is None}
+        for account in self._accounts:
+            for listed in account.listing:
+                if home_of(listed.name) and listed.name not in unplaced:
+                    found.setdefault(listed.id, Found(account, listed.name, listed))
+        async with task_group() as tasks:
+            for each in found.values():
+                tasks.start_soon(partial(self._inspect, each, peek=peek))
+        # A key that no longer works is no problem once another serves the same provider.
+        heard = {account.settings for account in self._accounts if account.healthy}
+        busy = {run.account for run in self._fleet.runs.values()}
+        deaf = [each for each in self._accounts if each.error and (each in busy or each.settings not in heard)]
+        return list(found.values()), list(dict.fromkeys(str(account.error) for account in deaf))
+
+    async def _inspect(self, found: Found, *, peek: bool) -> None:
+        run, pod = found.run, found.pod
+        hello = await self._peek(found) if peek and not (pod and pod.supervised) else None
+        if not (run and pod):
+            found.unfetched = len(_ended(hello.report)) if hello else None
+            return
+        if hello and hello.nonce == pod.row.nonce and attempts.absorb(run, pod, hello.report):
+            run.commit()
+        ended = len(pod.in_state_of(AttemptState.ENDED))
+        if hello or pod.link or not pod.attempts:
+            found.unfetched = ended
+        # With no daemon, nobody will give more work to a pod that has run out.
+        found.idle = self._fleet.passive and ended == len(pod.attempts)
+
+    async def _peek(self, found: Found) -> Hello | None:
+        if found.listed and found.listed.address:
+            with suppress(LinkDown, CommandFailed), anyio.move_on_after(_PEEK_SECONDS):
+                async with self._world.dial(found.listed.address) as link:
+                    return await link.hello()
+        return None
+
+    def describe(self, found: Found) -> Json:
+        run, pod, listed = found.run, found.pod, found.listed
+        if run and pod:
+            working = pod.state in (*STARTING, PodState.WORKING) and not run.row.ending and not found.idle
+            kind, state, born = "working" if working else "finished", str(pod.state), pod.row.created_at
+        else:
+            assert listed
+            kind = "orphan" if home_of(found.name) == self._world.home.id else "other home"
+            state = "parked" if listed.status == Status.STOPPED else str(listed.status)
+        created = born if pod else listed and listed.created_at
+        return {
+            "name": found.name,
+            "id": listed.id if listed else pod and pod.row.provider_id,
+            "provider": found.account.settings.name,
+            "paid": found.account.settings.paid,
+            "run": run.id if run else None,
+            "kind": kind,
+            "state": state,
+            "gpu": pod.offer.label if pod else listed and listed.gpu,
+            "rate": round(pod.row.rate if pod else listed.rate if listed else 0, 6),
+            "age_seconds": round(max(0, self._world.now() - created)) if created else None,
+            "unfetched": found.unfetched,
+        }
+
+    async def reap(self, names: Collection[str], *, force: bool) -> list[str]:
+        """Fetch, terminate and see gone each of the pods. Returns what the user should know."""
+        notes: list[str] = []
+
+        async def one(found: Found) -> None:
+            if found.run and found.pod:
+                note = await self._reap_known(found.run, found.pod, force=force)
+            else:
+                note = await self._reap_stray(found, force=force)
+            if note:
+                notes.append(f"{found.name}: {note}")
+
+        async with task_group() as tasks:
+            for found in (await self.survey(peek=False))[0]:
+                if found.name in names:
+                    tasks.start_soon(one, found)
+        return notes
+
+    async def _reap_known(self, run: LiveRun, pod: LivePod, *, force: bool) -> str | None:
+        run.retire(pod, "it was reaped by hand")
+        run.commit()
+        self._fleet.supervise(run, pod)
+        waited, note = 0.0, None
+        while pod.state not in (PodState.TERMINATING, PodState.GONE):
+            patience = _PARKED_SECONDS if pod.state == PodState.PARKED or pod.row.rescued else _DRAIN_SECONDS
+            refused = pod.state == PodState.PARKED and pod.note
+            if waited > (_DRAIN_SECONDS if refused else patience)[force]:
+                why = run.disk_full or pod.note or "it does not answer"
+                if not force:
+                    return f"it can't be drained ({why}). --force terminates it and gives up its results"
+                note = f"terminated without draining; up to {count(len(pod.attempts), 'result')} given up"
+                run.abandon(pod, "it was reaped with --force")
+                run.commit()
+            await anyio.sleep(_POLL_SECONDS)
+            waited = 0 if pod.link and not run.disk_full else waited + _POLL_SECONDS
+        pod.forced = force
+        with anyio.move_on_after(_TERMINATE_SECONDS):
+            while pod.state != PodState.GONE:
+                await anyio.sleep(_POLL_SECONDS)
+            return note
+        return pod.note or "the provider still lists it"
+
+    async def _reap_stray(self, found: Found, *, force: bool) -> str | None:
+        assert found.listed
+        try:
+            # A pod whose row is closed has been drained already.
+            note = None if self._fleet.store.pod(found.name) else await self._salvage(found.listed)
+        except (LinkDown, CommandFailed, DiskFull) as error:
+            if not force:
+                return f"it can't be drained ({error}). --force terminates it and gives up any results on it"
+            note = "terminated without draining"
+        account, pauses, problem = found.account, Backoff(0.5, 8), "the provider still lists it"
+        with anyio.move_on_after(_TERMINATE_SECONDS):
+            while True:
+                account = self._fleet.account(account.settings, account.key)
+                try:
+                    await account.provider.release(found.listed.id)
+                except ProviderError as error:
+                    problem = f"it can't be terminated: {error}"
+                await account.list_since(self._world.now())
+                if account.healthy and all(listed.id != found.listed.id for listed in account.listing):
+                    return note
+                await anyio.sleep(pauses.next())
+        return problem
+
+    async def _salvage(self, listed: Listed) -> str | None:
+        """With no row to say which cells they are, a stray's results are kept as they come."""
+        if not listed.address:
+            raise LinkDown("it is stopped" if listed.status == Status.STOPPED else "it has no SSH address")
+        folder = self._world.home.folder("salvaged") / listed.name
+        async with self._world.dial(listed.address) as link:
+            await link.hello()
+            report = await link.send(Orders(halt=True))
+            if not (steps := [step for step in _ended(report) if report.markers[step].cause != "halt"]):
+                return None
+            copies, sums = await link.fetch(steps, partial(unpack, folder, steps, []))
+        if any(copy.digests != sums.get(step) for step, copy in copies.items()):
+            raise BadCopy("the checksums do not match")
+        await self._world.offload(partial(fsync_tree, folder))
+        return f"{count(len(steps), 'result')} saved in {folder}"

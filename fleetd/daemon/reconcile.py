@@ -1,0 +1,88 @@
+"""Brings a pod's row into line with what its provider says."""
+
+from fleetd.daemon.meter import correct_rate, note_stop, set_rate
+from fleetd.daemon.pod import LivePod
+from fleetd.daemon.run import LiveRun
+from fleetd.shared.offers import Listed, Status
+from fleetd.shared.states import LINKED, STARTING, Fault, PodState
+from fleetd.shared.text import dollars
+
+_ABSENCES = 2  # listings in a row that must lack a pod that we did not terminate
+_PRICE_SLACK = 1.001
+
+
+def observe(run: LiveRun, pod: LivePod, listed: Listed) -> None:
+    """The provider has the pod."""
+    row, now = pod.row, run.world.now()
+    moved = listed.address != (pod.listed.address if pod.listed else None)
+    pod.listed, pod.absences, row.provider_id = listed, 0, listed.id
+    row.location = listed.location or row.location
+    if listed.status == Status.UNKNOWN:
+        return
+    if listed.status != Status.STOPPED and listed.rate and listed.rate != row.rate:
+        if pod.state in STARTING and row.ready_at is None:
+            correct_rate(row, listed.rate, now)
+        else:
+            set_rate(row, listed.rate, now)
+    if pod.state == PodState.REQUESTED:
+        price = f" at {dollars(row.rate)}/h" if row.rate else ""
+        place = f" in {row.location}" if row.location and run.spec.provider.paid else f" on {row.location}"
+        run.move(pod, PodState.BOOTING, f"{pod.offer.label}{place * bool(row.location)}{price}")
+    if listed.status == Status.STOPPED:
+        _observe_stopped(run, pod, listed)
+    else:
+        _observe_up(run, pod, listed)
+    if not pod.order:
+        row.seen_at = now
+    if moved and not pod.link and pod.state in LINKED:
+        pod.interrupt()
+
+
+def _observe_up(run: LiveRun, pod: LivePod, listed: Listed) -> None:
+    row, limit = pod.row, run.spec.needs.max_price
+    pod.hear(run.world.now())
+    if pod.state == PodState.PARKED:
+        set_rate(row, listed.rate or pod.offer.rate, run.world.now())
+        row.rescued = True
+        run.move(pod, PodState.DRAINING, "started again, to be fetched")
+    elif pod.state == PodState.BOOTING and listed.status == Status.BROKEN:
+        run.retire(pod, f"{run.spec.provider.name} reports that it failed to start", Fault.BOOT)
+    elif pod.state in STARTING and limit and row.rate - pod.offer.disk_price > limit * _PRICE_SLACK:
+        price = dollars(row.rate - pod.offer.disk_price)
+        run.retire(pod, f"it is billed at {price}/h, which is over max_price", Fault.HOST)
+
+
+def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
+    row, now = pod.row, run.world.now()
+    if pod.link:
+        # A listing can lag behind a start.
+        return
+    if pod.state in LINKED:
+        note_stop(pod, now)
+        row.spent += listed.rate * max(0, now - pod.heard_at) / 3600
+        if pod.state == PodState.BOOTING and not pod.unwatched:
+            run.blame(pod, "it stopped before it was ready", Fault.BOOT)
+        elif not (pod.unwatched or pod.doubt or run.disk_full or row.rescued or run.spec.drill):
+            run.blame(pod, "it was stopped", Fault.LOST)
+        storage = f"; its disk costs {dollars(listed.rate)}/h" if listed.rate else ""
+        run.move(pod, PodState.PARKED, f"found stopped{storage}")
+    set_rate(row, listed.rate, now)
+    pod.heard_at = now
+    pod.bell.ring()
+
+
+def miss(run: LiveRun, pod: LivePod, asked_at: float, released: bool) -> None:
+    """A whole listing, begun at `asked_at`, lacks the pod. `released` is as it stood then."""
+    row = pod.row
+    if pod.link or not (released or row.seen_at or asked_at >= pod.settled_at):
+        return
+    pod.absences += 1
+    if not released and pod.absences < _ABSENCES:
+        run.account.bell.ring()
+        return
+    if row.provider_id is None and not pod.unwatched:
+        row.spent = row.rate = 0
+    elif not released:
+        note_stop(pod, run.world.now())
+    pod.vanished = True
+    pod.interrupt()

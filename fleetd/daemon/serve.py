@@ -1,0 +1,165 @@
+"""The daemon's process: the fleet, a private socket for commands, and a read-only TCP port."""
+
+import json
+import os
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import IO
+
+import anyio
+import structlog
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import Route
+
+from fleetd import __version__
+from fleetd.daemon.awake import stay_awake
+from fleetd.daemon.desk import Desk
+from fleetd.daemon.fleet import Fleet
+from fleetd.daemon.metrics import scrape
+from fleetd.daemon.world import real_world
+from fleetd.shared.errors import UserError
+from fleetd.shared.home import Home
+from fleetd.shared.tasks import task_group
+from fleetd.store.database import Store, StoreError
+
+log = structlog.get_logger()
+
+_RESTART_SECONDS = 3
+_HOME_CHECK_SECONDS = 1
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
+
+
+def _reply(body: object, status: int = 200) -> Response:
+    return Response(json.dumps(body), status, media_type="application/json")
+
+
+class Daemon:
+    def __init__(self, home: Home, lock: IO[bytes], listen: tuple[str, int] | None) -> None:
+        self._home, self._lock, self._listen = home, lock, listen
+        self._world = real_world(home)
+        self._fleet: Fleet | None = None
+        self._trouble: str | None = None
+        self._requests: set[anyio.CancelScope] = set()
+        self._broken = anyio.Event()
+
+    async def serve(self) -> None:
+        with suppress(ValueError, OSError):
+            _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(10240, most) if most > 0 else 10240, most))
+        self._home.stopped.unlink(missing_ok=True)
+        log.info("daemon started", pid=os.getpid(), version=__version__)
+        commands = [Route("/{verb}", self._command, methods=["POST"])]
+        pages = [Route("/metrics", self._metrics), Route("/healthz", self._health)]
+        async with task_group() as tasks:
+            tasks.start_soon(self._keep_fleet)
+            tasks.start_soon(self._watch_home)
+            tasks.start_soon(self._host, commands, self._private_socket())
+            if port := self._public_socket():
+                tasks.start_soon(self._host, pages, port)
+            with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+                async for _signal in signals:
+                    self._exit("it was told to stop")
+
+    def _exit(self, why: str) -> None:
+        # Crash-only: there is nothing to wind down, and the next start is the same either way.
+        log.info("daemon stopped", why=why)
+        os._exit(0)
+
+    def _private_socket(self) -> socket.socket:
+        path = self._home.socket
+        path.unlink(missing_ok=True)
+        listener = socket.socket(socket.AF_UNIX)
+        listener.bind(str(path))
+        path.chmod(0o600)
+        return listener
+
+    def _public_socket(self) -> socket.socket | None:
+        if not self._listen:
+            return None
+        try:
+            return socket.create_server(
+                self._listen, family=socket.AF_INET6 if ":" in self._listen[0] else socket.AF_INET
+            )
+        except OSError as error:
+            log.warning("metrics are not served", listen=self._listen, why=error.strerror)
+            return None
+
+    async def _host(self, routes: list[Route], listener: socket.socket) -> None:
+        config = uvicorn.Config(Starlette(routes=routes), log_config=None, access_log=False, lifespan="off", ws="none")
+        await _Server(config).serve([listener])
+
+    async def _watch_home(self) -> None:
+        """A daemon whose home was deleted holds a lock that no longer keeps out a second one."""
+        with suppress(FileNotFoundError):
+            while os.path.samestat(os.fstat(self._lock.fileno()), self._home.lock.stat()):
+                await anyio.sleep(_HOME_CHECK_SECONDS)
+        self._exit("its home was deleted")
+
+    async def _keep_fleet(self) -> None:
+        """After any error nothing in memory is trusted: the fleet is built again from the database."""
+        while True:
+            try:
+                with closing(Store(self._home.database)) as store:
+                    async with Fleet.open(self._world, store) as fleet:
+                        self._fleet, self._trouble = fleet, None
+                        self._broken = anyio.Event()
+                        async with task_group() as tasks:
+                            tasks.start_soon(stay_awake, fleet)
+                            await self._broken.wait()
+                            tasks.cancel_scope.cancel()
+            except Exception as error:
+                self._note_trouble(error)
+            self._fleet = None
+            for request in self._requests:
+                request.cancel()
+            await anyio.sleep(_RESTART_SECONDS)
+
+    def _note_trouble(self, error: Exception) -> None:
+        if isinstance(error, StoreError):
+            trouble = f"the daemon can't use {self._home.database}: {error.orig}. `fleetd reap` works without it"
+        elif isinstance(error, UserError):
+            trouble = str(error)
+        else:
+            trouble = f"the daemon hit an error, and is starting over; see {self._home.log}"
+        if trouble != self._trouble:
+            log.error("fleet failed", exc_info=error)
+        self._fleet, self._trouble = None, trouble
+
+    async def _command(self, request: Request) -> Response:
+        verb, arguments = request.path_params["verb"], await request.json()
+        if verb == "pid":
+            return _reply(os.getpid())
+        if fleet := self._fleet:
+            with anyio.CancelScope() as scope:
+                self._requests.add(scope)
+                try:
+                    return _reply(await Desk(fleet).call(verb, arguments))
+                except UserError as error:
+                    return _reply(str(error), 400)
+                except Exception as error:
+                    self._note_trouble(error)
+                    self._broken.set()
+                    return _reply(self._trouble, 500)
+                finally:
+                    self._requests.remove(scope)
+        return _reply(self._trouble, 503)
+
+    async def _metrics(self, _: Request) -> Response:
+        if self._fleet is None:
+            return PlainTextResponse("not ready\n", 503)
+        return Response(scrape(self._fleet), media_type=CONTENT_TYPE_LATEST)
+
+    async def _health(self, _: Request) -> Response:
+        return PlainTextResponse("ok\n") if self._fleet else PlainTextResponse("not ready\n", 503)

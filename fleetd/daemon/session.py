@@ -1,0 +1,211 @@
+"""One link to a pod, from its greeting until the link drops or the pod is drained."""
+
+from fleetd.daemon import attempts
+from fleetd.daemon.collect import Collector, cause
+from fleetd.daemon.meter import apply_stop_time
+from fleetd.daemon.pod import LivePod
+from fleetd.daemon.run import LiveRun
+from fleetd.planner.money import FORCE_MARGINS, seconds_bought, self_stop_in
+from fleetd.shared.errors import CommandFailed
+from fleetd.shared.link import PREPARATION, Hello, Job, Link, Orders, Report
+from fleetd.shared.states import AttemptState, Fault, PodState
+from fleetd.shared.tasks import task_group
+from fleetd.shared.text import count, duration, mask, printable, tail, variable_name
+
+GRACE_SECONDS = 60  # the least that a pod started from parking waits for the daemon
+_LAUNCH_SECONDS = 10  # for an idle runner to start a staged cell
+_LONGEST_RENEWAL = 60
+_VRAM_PART = 0.85  # a card shows less than its nominal size, by up to an eighth with ECC on
+_LEAST_FREE_GB = 0.25
+_SETUP_LOG_BYTES = 2**18
+
+
+class Session:
+    def __init__(self, run: LiveRun, pod: LivePod, link: Link) -> None:
+        self._run, self._pod, self._link = run, pod, link
+        self._collector = Collector(run, pod, link)
+        # What this link has carried. After a reconnect everything is sent again, which is harmless.
+        self._staged: set[str] = set()
+        self._recalled: set[str] = set()
+        self._forgotten: set[str] = set()
+        self._on_pod: set[str] = set()
+        self._halted = self._drilled = False
+        self._renew_at = 0.0
+        self._share = -1.0
+        self._idle_since: float | None = None
+
+    async def serve(self) -> None:
+        hello = await self._link.hello()
+        self._greet(hello)
+        async with task_group() as tasks:
+            tasks.start_soon(self._give_orders)
+            tasks.start_soon(self._collector.collect)
+            if self._pod.state == PodState.PREPARING and not hello.report.running:
+                await self._start(hello)
+            async with self._link.watch() as reports:
+                async for report in reports:
+                    self._absorb(report)
+                    await self._judge(report)
+
+    def _greet(self, hello: Hello) -> None:
+        run, pod = self._run, self._pod
+        if pod.row.nonce not in (None, hello.nonce):
+            run.tell("warning", "it restarted with an empty disk", pod)
+            attempts.write_off(run, pod, "its pod restarted", blame=not pod.unwatched)
+        pod.row.nonce, pod.link, pod.silent, pod.note = hello.nonce, self._link, 0, None
+        if hello.parked_ago is not None:
+            apply_stop_time(pod, run.world.now() - hello.parked_ago)
+        pod.doubt = None
+        self._absorb(hello.report)
+        for attempt in list(pod.attempts.values()):
+            if attempt.row.state != AttemptState.WAITING and attempt.step not in hello.report.markers:
+                attempts.lose(run, pod, attempt, "its files vanished from the pod", blamed=True)
+        if pod.state == PodState.BOOTING:
+            run.move(pod, PodState.PREPARING)
+        elif pod.state == PodState.WORKING and not hello.report.running:
+            run.move(pod, PodState.PREPARING, "it restarted, and is being set up again")
+        run.commit()
+
+    def _absorb(self, report: Report) -> None:
+        self._pod.hear(self._run.world.now())
+        self._on_pod = {*report.markers, *report.taken_back}.difference(PREPARATION)
+        if attempts.absorb(self._run, self._pod, report):
+            self._run.commit()
+            self._collector.bell.ring()
+            self._pod.bell.ring()
+
+    async def _start(self, hello: Hello) -> None:
+        run, pod, spec = self._run, self._pod, self._run.spec
+        if flaw := await self._flaw(hello):
+            run.retire(pod, flaw, Fault.HOST)
+            run.commit()
+            return
+        recipe = spec.recipe
+        own = {"FLEETD_POD": pod.name, "FLEETD_GPUS": str(pod.offer.gpus), "PYTHONUNBUFFERED": "1"}
+        job = Job(
+            bundle=run.world.home.bundle(run.id),
+            scripts={"setup": recipe.setup or "true", "check": recipe.check or "true", "run": recipe.run},
+            env=own | recipe.env | run.credentials.secrets,
+            setup_timeout=spec.setup_timeout,
+            timeout=spec.timeout,
+            stall=spec.stall,
+        )
+        await self._link.start(job)
+
+    async def _flaw(self, hello: Hello) -> str | None:
+        offer = self._pod.offer
+        if hello.free_gb is not None and hello.free_gb < _LEAST_FREE_GB:
+            return f"its disk is full: {hello.free_gb * 1000:.0f} MB free"
+        if not offer.gpus:
+            return None
+        cards = await self._link.cards()
+        if len(cards) < offer.gpus:
+            return f"nvidia-smi shows {count(len(cards), 'GPU')} on it, not {offer.gpus}"
+        self._pod.row.driver = printable(cards[0].driver)[:40]
+        if 0 < (vram := sum(card.vram for card in cards)) < _VRAM_PART * offer.vram:
+            return f"it has {vram:.0f} GB of GPU memory, not {offer.vram:.0f}"
+        return None
+
+    async def _judge(self, report: Report) -> None:
+        pod = self._pod
+        if pod.state not in (PodState.PREPARING, PodState.WORKING):
+            return
+        if not report.running:
+            raise CommandFailed("its runner died")
+        if pod.state == PodState.PREPARING:
+            await self._judge_preparation(report)
+            return
+        busy = any(marker.ended is None for marker in report.markers.values())
+        due = [each for each in pod.in_state_of(AttemptState.WAITING) if each.step in self._staged]
+        if busy or not due or any(step not in self._forgotten for step in self._on_pod):
+            self._idle_since = None
+        elif self._idle_since is None:
+            self._idle_since = report.now
+        elif report.now - self._idle_since > _LAUNCH_SECONDS:
+            due[0].recalled = True
+            raise CommandFailed(f"a cell did not start within {_LAUNCH_SECONDS}s")
+
+    async def _judge_preparation(self, report: Report) -> None:
+        run, pod = self._run, self._pod
+        ended = {
+            step: marker for step in PREPARATION if (marker := report.markers.get(step)) and marker.ended is not None
+        }
+        failed = next((step for step, marker in ended.items() if not marker.passed), None)
+        if not failed and len(ended) < len(PREPARATION):
+            return
+        logs = {}
+        for step in filter(lambda step: getattr(run.spec.recipe, step), ended):
+            text = (await self._link.read_log(step, -_SETUP_LOG_BYTES)).decode(errors="replace")
+            logs[step] = mask(text, run.credentials.hidden)
+            run.folder.add_to_pod_log(pod.name, f"--- {step}\n{logs[step]}")
+        if pod.state != PodState.PREPARING:
+            return
+        if failed:
+            why = cause(ended[failed], run.spec, run.spec.setup_timeout)
+            run.retire(pod, f"its {failed} {why}\n{tail(logs.get(failed, ''))}".strip(), Fault.SETUP)
+        else:
+            run.note_ready(pod)
+            run.move(pod, PodState.WORKING, f"ready after {duration(run.world.now() - pod.row.created_at)}")
+        run.commit()
+
+    async def _give_orders(self) -> None:
+        run, pod = self._run, self._pod
+        while True:
+            if pod.state == PodState.DRAINING and not pod.attempts:
+                run.move(pod, PodState.TERMINATING, "drained")
+                run.commit()
+            orders = self._orders()
+            if orders == Orders():
+                renewal = self._renew_at - run.world.now()
+                await pod.bell.wait(min(_LONGEST_RENEWAL, renewal) if renewal > 0 else _LONGEST_RENEWAL)
+                continue
+            report = await self._link.send(orders)
+            self._staged.update(orders.stage)
+            self._recalled.update(orders.take_back)
+            self._forgotten.update(orders.forget)
+            self._absorb(report)
+            if orders.halt:
+                self._halted = True
+                for attempt in list(pod.attempts.values()):
+                    if attempt.row.state != AttemptState.ENDED:
+                        attempts.give_back(run, pod, attempt)
+                run.commit()
+
+    def _orders(self) -> Orders:
+        pod = self._pod
+        waiting = [] if pod.state == PodState.DRAINING else pod.in_state_of(AttemptState.WAITING)
+        halt = pod.state == PodState.DRAINING and not self._halted
+        if self._run.spec.drill and pod.row.passed:
+            # The result stays on the pod, so that the watchdog parks it if it can.
+            drilled, self._drilled = self._drilled, True
+            return Orders(timers=None if drilled else (0, 0))
+        return Orders(
+            stage={
+                each.step: {variable_name(axis): value for axis, value in each.cell.params.items()}
+                | {"FLEETD_CELL": each.cell.id, "FLEETD_ATTEMPT": str(each.row.number)}
+                for each in waiting
+                if each.step not in self._staged and not each.recalled
+            },
+            take_back=tuple(each.step for each in waiting if each.recalled and each.step not in self._recalled),
+            forget=tuple(sorted(self._on_pod - pod.attempts.keys() - self._forgotten)),
+            timers=self._timers(at_once=halt),
+            halt=halt,
+        )
+
+    def _timers(self, *, at_once: bool) -> tuple[float, float] | None:
+        run, row, now = self._run, self._pod.row, self._run.world.now()
+        # With no room here the lease runs out, and the pod parks with its results.
+        if not run.spec.provider.paid or run.disk_full:
+            return None
+        if now < self._renew_at and row.share == self._share and not at_once:
+            return None
+        run.tick()
+        left = min(seconds_bought(row.share - row.spent, row.rate), 366 * 86400)
+        if row.state != PodState.DRAINING:
+            share = self_stop_in(left, row.margin)
+        else:
+            # Just after the moment at which the daemon would give up on it.
+            share = max(left - FORCE_MARGINS * row.margin / 2, GRACE_SECONDS if row.rescued else 0)
+        self._share = row.share
+        self._renew_at = now + max(0.25, min(_LONGEST_RENEWAL, run.spec.lease / 4, share / 4))
+        return max(run.spec.lease, GRACE_SECONDS if row.rescued else 0), share

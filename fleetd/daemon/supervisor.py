@@ -1,0 +1,214 @@
+"""One task for each pod, from its create call until it is seen gone."""
+
+from contextlib import suppress
+from functools import partial
+
+import anyio
+import structlog
+
+from fleetd.daemon import attempts
+from fleetd.daemon.meter import apply_bill, meter, set_rate
+from fleetd.daemon.pod import LivePod
+from fleetd.daemon.reconcile import observe
+from fleetd.daemon.run import LiveRun
+from fleetd.daemon.session import Session
+from fleetd.shared.errors import CommandFailed, LinkDown, ProviderError, Refused, Unclear
+from fleetd.shared.offers import Address, Order
+from fleetd.shared.states import LINKED, Fault, PodState
+from fleetd.shared.tasks import Backoff
+from fleetd.shared.text import dollars, mask, tail
+from fleetd.store.database import StoreError
+
+log = structlog.get_logger()
+
+LATE_POD_SECONDS = 3600  # how long an account is listed after an unclear create
+_TROUBLES = 3  # failures of our own commands, after which the host is replaced
+_RELEASE_AGAIN_SECONDS = 10.0
+_QUIET_FAILURES = 3  # failed terminates before the user is told
+
+
+class Supervisor:
+    def __init__(self, run: LiveRun, pod: LivePod) -> None:
+        self._run, self._pod = run, pod
+        self._dials = Backoff(0.25, 4)
+        self._resumes = Backoff(2, 60)
+        self._releases = Backoff(0.5, 30)
+        self._failed_releases = 0
+        self._asked_for_log = False
+
+    async def supervise(self) -> None:
+        pod = self._pod
+        if pod.order and not await self._create(pod.order):
+            return
+        while not pod.vanished:
+            address = pod.listed.address if pod.listed else None
+            if pod.state in LINKED and address:
+                await self._attend(address)
+            elif pod.state == PodState.PARKED and pod.listed and pod.attempts:
+                await self._resume()
+            elif pod.state == PodState.TERMINATING and pod.row.provider_id:
+                await self._release(pod.row.provider_id)
+            else:
+                await pod.bell.wait()
+        await self._close()
+
+    async def _pause(self, seconds: float) -> None:
+        """Wait, unless the pod is interrupted. Its bell rings for much that is no reason to try again."""
+        with self._pod.interruptible():
+            await anyio.sleep(seconds)
+
+    async def _create(self, order: Order) -> bool:
+        """False when it is certain that there is no pod."""
+        run, pod, account = self._run, self._pod, self._run.account
+        try:
+            listed = await account.provider.rent(order)
+        except Unclear as error:
+            run.market.failed(pod.offer, error)
+            run.tell("warning", f"it may or may not have been created ({error}); listings will tell", pod)
+            account.keep_until = max(account.keep_until, run.world.now() + LATE_POD_SECONDS)
+        except ProviderError as error:
+            run.market.failed(pod.offer, error)
+            refused = isinstance(error, Refused)
+            run.blame(pod, str(error), Fault.REFUSED if refused else None)
+            pod.row.spent = 0
+            run.close(pod, f"{pod.offer.label} was refused: {error}" if refused else None)
+            run.commit()
+            return False
+        else:
+            run.market.rented()
+            observe(run, pod, listed)
+        pod.order, pod.settled_at = None, run.world.now() + account.provider.settle
+        run.commit()
+        account.bell.ring()
+        return True
+
+    async def _attend(self, address: Address) -> None:
+        run, pod = self._run, self._pod
+        began, trouble = run.world.now(), None
+        try:
+            with pod.interruptible():
+                async with run.world.dial(address) as link:
+                    await Session(run, pod, link).serve()
+            pod.link = None
+            return
+        except LinkDown as error:
+            pod.note = f"no SSH: {error}"
+        except CommandFailed as error:
+            trouble = str(error)
+        except StoreError:
+            raise
+        except Exception as error:
+            # One pod must not take down the care of the others.
+            log.exception("unexpected", pod=pod.name)
+            trouble = f"{type(error).__name__}: {error}"
+        if pod.link:
+            pod.link = None
+            log.info("link lost", pod=pod.name, why=mask(trouble or pod.note or "", run.credentials.hidden))
+            run.account.bell.ring()
+            run.bell.ring()
+            if run.world.now() - began > 2:
+                self._dials.reset()
+        if trouble:
+            self._note_trouble(trouble)
+        if pod.state in LINKED and not pod.vanished:
+            await self._pause(self._dials.next() + bool(trouble))
+
+    def _note_trouble(self, trouble: str) -> None:
+        run, pod = self._run, self._pod
+        pod.troubles += 1
+        pod.note = mask(trouble, run.credentials.hidden)
+        if pod.troubles >= 3 * _TROUBLES:
+            run.abandon(pod, f"it was lost: {trouble}", Fault.LOST)
+        elif pod.troubles >= _TROUBLES:
+            run.retire(pod, f"its host is failing: {trouble}", Fault.HOST)
+        run.commit()
+
+    async def _check_bill(self) -> None:
+        pod = self._pod
+        if pod.doubt and pod.row.provider_id:
+            with suppress(ProviderError):
+                billed = await self._run.account.provider.billed(pod.row.provider_id, pod.row.created_at)
+                if billed is not None:
+                    apply_bill(pod, billed)
+
+    async def _resume(self) -> None:
+        run, pod = self._run, self._pod
+        if run.disk_full:
+            pod.note = "it stays parked until there is room for its results"
+            await self._pause(2)
+            return
+        assert pod.row.provider_id
+        # Saved first: a start whose reply is lost bills all the same.
+        set_rate(pod.row, max(pod.row.rate, pod.offer.rate), run.world.now())
+        pod.row.rescued = True
+        pod.hear(run.world.now())
+        run.commit()
+        try:
+            await run.account.provider.resume(pod.row.provider_id)
+        except ProviderError as error:
+            if pod.note is None:
+                run.tell("warning", f"it won't start yet, and its results wait on its disk: {error}", pod)
+                run.commit()
+            pod.note = f"it won't start yet: {error}"
+        run.account.bell.ring()
+        if pod.state == PodState.PARKED and not pod.vanished:
+            await self._pause(self._resumes.next())
+
+    async def _release(self, pod_id: str) -> None:
+        run, pod = self._run, self._pod
+        if pod.row.fault == Fault.BOOT and not self._asked_for_log:
+            self._asked_for_log = True
+            await self._keep_boot_log(pod_id)
+        try:
+            pod.released = await run.account.provider.release(pod_id) or pod.released
+            pause, pod.note = _RELEASE_AGAIN_SECONDS, None
+            run.account.bell.ring()
+        except ProviderError as error:
+            pause, pod.note = self._releases.next(), f"it can't be terminated yet: {error}"
+            self._failed_releases += 1
+            if self._failed_releases == _QUIET_FAILURES:
+                run.tell("warning", f"{pod.note}. fleetd keeps trying", pod)
+                run.commit()
+            # A host of one's own costs nothing, so it need not hold up the run for ever.
+            if not run.spec.provider.paid and (pod.forced or pod.in_state > run.spec.boot_timeout / 10):
+                run.tell("warning", "its folder stays on the host until `fleetd reap` can reach it", pod)
+                pod.vanished = True
+        if not pod.vanished:
+            await self._pause(pause)
+
+    async def _keep_boot_log(self, pod_id: str) -> None:
+        run, pod = self._run, self._pod
+        with suppress(ProviderError):
+            if text := mask(await run.account.provider.boot_log(pod_id), run.credentials.hidden):
+                run.folder.add_to_pod_log(pod.name, f"--- boot\n{text}\n")
+                pod.row.reason = f"{pod.row.reason}\n{tail(text)}"
+                run.tell("warning", f"the provider's log of its start:\n{tail(text)}", pod)
+                run.commit()
+
+    async def _close(self) -> None:
+        run, pod, row = self._run, self._pod, self._pod.row
+        rate = row.rate
+        set_rate(row, 0, run.world.now())
+        await self._check_bill()
+        await run.world.offload(partial(run.folder.clear_staging, pod.name))
+        meter(row, run.world.now())
+        row.rate = rate
+        if row.provider_id is None:
+            text = "it was never created"
+        else:
+            if pod.state != PodState.TERMINATING:
+                self._explain_loss()
+            text = f"gone, after {dollars(row.spent)}" if run.spec.provider.paid else "gone"
+        attempts.write_off(run, pod, row.reason or "its pod was lost", blame=row.fault == Fault.LOST)
+        run.close(pod, text)
+        run.commit()
+
+    def _explain_loss(self) -> None:
+        run, pod = self._run, self._pod
+        if pod.unwatched:
+            reason, fault = "it ended while fleetd was away", None
+        else:
+            reason = f"it was lost: {run.spec.provider.name} no longer lists it"
+            fault = Fault.LOST if pod.row.nonce else Fault.BOOT
+        run.blame(pod, reason, fault)
+        run.tell("warning", reason, pod)

@@ -1,0 +1,31 @@
+"""A run's key and secrets, in a 0600 file from its submission until its last pod is gone."""
+
+from collections.abc import Collection
+
+from pydantic import ValidationError
+
+from fleetd.shared.files import write_atomically
+from fleetd.shared.home import Home
+from fleetd.shared.spec import Credentials
+
+
+class Vault:
+    def __init__(self, home: Home) -> None:
+        self._folder = home.folder("credentials")
+
+    def save(self, run_id: str, credentials: Credentials) -> None:
+        write_atomically(self._folder / run_id, credentials.model_dump_json().encode(), 0o600)
+
+    def load(self, run_id: str) -> Credentials | None:
+        try:
+            return Credentials.model_validate_json((self._folder / run_id).read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def drop(self, run_id: str) -> None:
+        (self._folder / run_id).unlink(missing_ok=True)
+
+    def keep_only(self, run_ids: Collection[str]) -> None:
+        for file in self._folder.iterdir():
+            if file.name not in run_ids:
+                file.unlink()
