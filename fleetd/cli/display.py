@@ -37,13 +37,13 @@ def pod_table(status: Json, most: int | None = None) -> str:
         [
             short(pod["name"]),
             pod["gpu"],
-            *([f"{dollars(pod['rate'])}/h"] * status["_paid"]),
+            f"{dollars(pod['rate'])}/h",
             pod["state"],
             pod["note"] or pod["cell"] or "",
         ]
         for pod in pods[:most]
     ]
-    text = columns(["POD", "GPU", *["PRICE"] * status["_paid"], "STATE", "CELL"], rows, "  ")
+    text = columns(["POD", "GPU", "PRICE", "STATE", "CELL"], rows, "  ")
     return text + f"\n  and {len(pods) - len(rows)} more" * (len(pods) > len(rows))
 
 

@@ -32,6 +32,7 @@ from fleetd.shared.tasks import task_group
 from fleetd.shared.text import count, duration
 
 _TICK_SECONDS = (0.25, 5.0)
+_REPEAT_SECONDS = 1800
 _TABLE_SECONDS = 1
 _TABLE_SECONDS_A_CELL = 0.0005  # so that rewriting a large table stays a small part of the daemon's time
 
@@ -41,7 +42,7 @@ class Conductor:
 
     def __init__(self, run: LiveRun, supervise: Callable[[LiveRun, LivePod], None], *, passive: bool) -> None:
         self._run, self._supervise, self._passive = run, supervise, passive
-        self._said: str | None = None
+        self._said_at: dict[str, float] = {}
 
     async def conduct(self) -> None:
         run = self._run
@@ -82,8 +83,8 @@ class Conductor:
             elif not any(pod.order for pod in run.pods.values()) and run.market.should_look():
                 tasks.start_soon(self._look)
         trouble = str(run.account.error) if run.account.error else run.market.reason
-        if trouble and trouble != self._said:
-            self._said, acted = trouble, True
+        if trouble and now - self._said_at.get(trouble, 0) > _REPEAT_SECONDS:
+            self._said_at[trouble], acted = now, True
             run.tell("waiting", trouble)
         if acted:
             run.commit()

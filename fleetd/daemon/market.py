@@ -24,6 +24,7 @@ class Market:
         self._between_looks = Backoff(2, 30)
         self._between_failures = Backoff(2, 30)
         self._looking = False
+        self._look_error = ""
 
     @property
     def open(self) -> bool:
@@ -40,12 +41,14 @@ class Market:
         await anyio.sleep(min(60, max(self._look_at - self._now(), self._rent_at - self._now(), provider().pace)))
         try:
             self.offers, self._seen_at = await provider().offers(self._spec.needs), self._now()
+            if self.reason == self._look_error:
+                self.reason = None
             if not self.offers:
                 self.reason = f"waiting for stock: no offer on {self._spec.provider.name} meets the grid's needs"
             elif not any(offer.in_stock for offer in self.offers):
                 self._note_no_stock()
         except ProviderError as error:
-            self.reason = str(error)
+            self.reason = self._look_error = str(error)
         self._rent_at = min(self._rent_at, self._now())
         self._look_at = self._now() + self._between_looks.next()
         self._looking = False

@@ -1,6 +1,7 @@
 """What a pod has cost. Where that is not known, the count errs high, so that the budget holds."""
 
 from fleetd.daemon.pod import Doubt, LivePod
+from fleetd.shared.spec import RunSpec
 from fleetd.store.tables import Pod
 
 _WATCHED_SECONDS = 60  # a shorter silence is charged in full
@@ -24,13 +25,15 @@ def correct_rate(row: Pod, rate: float, now: float) -> None:
     meter(row, now)
 
 
-def note_stop(pod: LivePod, now: float) -> None:
+def note_stop(pod: LivePod, spec: RunSpec, now: float) -> None:
     """The pod was found stopped or gone. Unless we watched, it is taken to have used its share, and no more."""
     row = pod.row
     meter(row, now)
     if pod.unwatched or now - pod.heard_at > _WATCHED_SECONDS:
         known = max(0, row.spent - row.rate * max(0, now - pod.heard_at) / 3600)
-        row.spent = min(row.spent, max(row.share, known))
+        # One that was never reached had nothing to do, so its lease ended it.
+        idle_life = row.rate * (spec.boot_timeout + spec.lease + _WATCHED_SECONDS) / 3600
+        row.spent = min(row.spent, max(known, row.share if row.nonce else min(row.share, idle_life)))
         pod.doubt = Doubt(pod.heard_at, row.rate, row.spent - known)
 
 

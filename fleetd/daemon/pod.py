@@ -49,6 +49,7 @@ class LivePod:
     doubt: Doubt | None = None
     settled_at: float = 0  # before this, a listing without it proves nothing
     absences: int = 0
+    missed_at: float = 0  # when the last listing that lacked it began
     released: bool = False  # the provider has confirmed a terminate
     forced: bool = False
     vanished: bool = False  # seen gone; its supervisor closes the row

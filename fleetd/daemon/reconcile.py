@@ -8,6 +8,7 @@ from fleetd.shared.states import LINKED, STARTING, Fault, PodState
 from fleetd.shared.text import dollars
 
 _ABSENCES = 2  # listings in a row that must lack a pod that we did not terminate
+_STEADY_SECONDS = 40
 _PRICE_SLACK = 1.001
 
 
@@ -25,6 +26,7 @@ def observe(run: LiveRun, pod: LivePod, listed: Listed) -> None:
         else:
             set_rate(row, listed.rate, now)
     if pod.state == PodState.REQUESTED:
+        run.market.rented()
         price = f" at {dollars(row.rate)}/h" if row.rate else ""
         place = f" in {row.location}" if row.location and run.spec.provider.paid else f" on {row.location}"
         run.move(pod, PodState.BOOTING, f"{pod.offer.label}{place * bool(row.location)}{price}")
@@ -58,7 +60,7 @@ def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
         # A listing can lag behind a start.
         return
     if pod.state in LINKED:
-        note_stop(pod, now)
+        note_stop(pod, run.spec, now)
         row.spent += listed.rate * max(0, now - pod.heard_at) / 3600
         if pod.state == PodState.BOOTING and not pod.unwatched:
             run.blame(pod, "it stopped before it was ready", Fault.BOOT)
@@ -74,6 +76,10 @@ def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
 def miss(run: LiveRun, pod: LivePod, asked_at: float, released: bool) -> None:
     """A whole listing, begun at `asked_at`, lacks the pod. `released` is as it stood then."""
     row = pod.row
+    if row.provider_id is None:
+        # In a long gap between listings, it may have come, billed and ended itself.
+        pod.unwatched |= asked_at - max(pod.missed_at, row.created_at) > _STEADY_SECONDS
+    pod.missed_at = asked_at
     if pod.link or not (released or row.seen_at or asked_at >= pod.settled_at):
         return
     pod.absences += 1
@@ -83,6 +89,6 @@ def miss(run: LiveRun, pod: LivePod, asked_at: float, released: bool) -> None:
     if row.provider_id is None and not pod.unwatched:
         row.spent = row.rate = 0
     elif not released:
-        note_stop(pod, run.world.now())
+        note_stop(pod, run.spec, run.world.now())
     pod.vanished = True
     pod.interrupt()

@@ -75,7 +75,6 @@ class Supervisor:
             run.commit()
             return False
         else:
-            run.market.rented()
             observe(run, pod, listed)
         pod.order, pod.settled_at = None, run.world.now() + account.provider.settle
         run.commit()
@@ -205,8 +204,8 @@ class Supervisor:
 
     def _explain_loss(self) -> None:
         run, pod = self._run, self._pod
-        if pod.unwatched:
-            reason, fault = "it ended while fleetd was away", None
+        if pod.doubt:
+            reason, fault = "it ended while fleetd could not see it", None
         else:
             reason = f"it was lost: {run.spec.provider.name} no longer lists it"
             fault = Fault.LOST if pod.row.nonce else Fault.BOOT

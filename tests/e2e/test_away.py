@@ -1,0 +1,191 @@
+"""With real processes and real OpenSSH: the daemon dies, and pods look after their own bills."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from tests.e2e.paid import COUNTED, gated, open_gates, paid_grid, starts
+from tests.standins.runpod import KEY, Fault
+from tests.user import User
+from tests.waiting import wait_for
+
+
+def test_eight_kills_in_one_run(user, cloud):
+    paid_grid(user, 24, f"sleep 0.$((n % 7 + 3)); {COUNTED}; {gated('true', after=23)}", {"max": 3}, estimate="n * 100")
+    submit = user.start("submit", "grid.yaml", "--yes")
+    moments = [
+        lambda _: cloud.ours,
+        lambda status: any(pod["state"] in ("preparing", "working") for pod in status["pods"]["each"]),
+        lambda status: status["cells"]["done"],
+        lambda _: len(cloud.ours) > 1,
+        *[lambda status, done=done: status["cells"]["done"] >= done for done in sorted(random.sample(range(2, 20), 4))],
+    ]
+    killed = set()
+    for moment in moments:
+        user.until(moment)
+        killed.add(user.daemon_pid())
+        user.kill_daemon()
+    open_gates(cloud)
+    user.finish(submit)
+    assert len(killed) == 8
+    assert starts(cloud) == list(range(1, 25))
+    assert user.scores() == [2 * n for n in range(1, 25)]
+    assert not cloud.live
+
+
+def leave_mid_cell(user, cloud, **keys):
+    """The daemon dies while the one cell runs, and the cell then ends."""
+    paid_grid(user, 1, gated(), **{"limits": {"lease": "3s"}} | keys)
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    user.kill_daemon()
+    open_gates(cloud)
+    return cloud.ours[0]
+
+
+@pytest.mark.parametrize(("image", "way"), [("stock", "rest"), ("dash", "graphql"), ("busybox", "graphql")])
+def test_a_pod_with_results_parks_and_nothing_runs_again(user, cloud, image, way):
+    cloud.pod_key_may_use = {way}
+    pod = leave_mid_cell(user, cloud, pods={"image": image})
+    wait_for(lambda: pod.status == "EXITED")
+    assert pod.ended_by == "itself"
+    pod.cards = []
+    user("wait")
+    assert (user.scores(), starts(cloud), cloud.ours, cloud.live) == ([2], [1], [pod], [])
+
+
+def test_a_parked_pod_that_wont_start_is_shown_and_waited_for(user, cloud):
+    cloud.can_start = False
+    pod = leave_mid_cell(user, cloud)
+    wait_for(lambda: pod.status == "EXITED")
+    (shown,) = json.loads(user("pods", "--json").stdout)
+    assert (shown["state"], shown["rate"]) == ("parked", pytest.approx(pod.rate, rel=0.001))
+    user("status")
+    user.until(lambda status: "won't start" in (status["reason"] or "") and 0 < status["burn_rate"] < 0.02)
+    assert "parked" in user("status").stdout
+    cloud.can_start = True
+    user("wait")
+    assert (user.scores(), starts(cloud), cloud.live) == ([2], [1], [])
+
+
+def test_a_pod_with_nothing_to_fetch_terminates_itself(user, cloud):
+    paid_grid(user, 1, setup="until [ -e /fleetd/data/gate ]; do sleep 0.1; done", limits={"lease": "3s"})
+    user.submit("--detach")
+    wait_for(lambda: list(cloud.folder.glob("*/volume/markers/setup")))
+    user.kill_daemon()
+    open_gates(cloud)
+    wait_for(lambda: not cloud.live)
+    assert cloud.ours[0].ended_by == "itself"
+    user("wait")
+    assert (user.scores(), starts(cloud), cloud.live) == ([2], [1], [])
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_busy_pod_stops_at_the_end_of_its_share(user, cloud, restarts):
+    # With no mount, a restart wipes the timers, and only the deadline in its env is left.
+    cloud.gpus[0].price, cloud.takes_mounts = 180, not restarts
+    paid_grid(user, 1, gated(), limits={"budget": 1.25})
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    user.kill_daemon()
+    if restarts:
+        with cloud.lock:
+            cloud.ours[0].restart()
+    wait_for(lambda: not cloud.live)
+    assert cloud.ours[0].ended_by == "itself"
+    assert cloud.ledger <= 1.25
+
+
+def test_reap_with_the_daemon_dead_fetches_first_and_rents_nothing(user, cloud):
+    theirs = cloud.add_pod("someone-elses")
+    pod = leave_mid_cell(user, cloud, limits={})
+    wait_for(lambda: [marker for marker in pod.folder.glob("volume/markers/0*") if "exit" in marker.read_text()])
+    del user.env["RUNPOD_API_KEY"]
+    listed = user("reap", "--dry-run").stdout.splitlines()[1].split()
+    assert (listed[0], listed[-3:-1]) == (pod.name, ["$0.45/h", "1"])
+    assert "--yes" in user("reap", code=2).stderr
+    assert cloud.live == [pod]
+    assert "Nothing of fleetd's is billing" in user("reap", "--yes").stderr
+    assert user.daemon_is_down()
+    assert (user.scores(), user.status()["state"], cloud.live, theirs.status) == ([2], "done", [], "RUNNING")
+
+
+def test_bare_reap_spares_working_pods_and_all_cancels(user, cloud):
+    paid_grid(user, 2, gated(after=1), estimate="n")
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["done"] and status["cells"]["running"])
+    assert "Still billing: 1 pod" in user("reap", "--yes").stderr
+    assert "touches no other" in user("reap", cloud.add_pod("theirs").id, "--yes", code=2).stderr
+    assert "--yes" in user("stop", code=2).stderr
+    assert cloud.live[0].name in user("stop", "--yes", code=1).stderr
+    assert (user.status()["state"], user.daemon_is_down()) == ("running", True)
+    user("reap", "--all", "--yes")
+    assert (user.status()["state"], user.scores(), cloud.live) == ("cancelled", [2, None], [])
+
+
+def test_reap_with_the_database_ruined_saves_what_it_finds(user, cloud):
+    pod = leave_mid_cell(user, cloud, limits={})
+    wait_for(lambda: [marker for marker in pod.folder.glob("volume/markers/0*") if "exit" in marker.read_text()])
+    for file in user.home.path.glob("fleetd.db*"):
+        file.write_bytes(b"not a database" * 1000)
+    assert "1 result saved" in user("reap", "--yes").stderr
+    assert [file.read_text() for file in user.home.path.glob("salvaged/*/*/out/*")] == ['{"score": 2}']
+    assert not cloud.live
+
+
+def test_reap_with_the_home_deleted_needs_force(user, cloud):
+    paid_grid(user, 1, gated())
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    shutil.rmtree(user.home.path)
+    wait_for(lambda: not user.processes())
+    user.configure()
+    assert "--force" in user("reap", "--yes", code=1).stderr
+    assert cloud.live
+    user("reap", "--yes", "--force")
+    assert not cloud.live
+
+
+def test_reap_from_another_machine(user, cloud, tmp_path):
+    theirs = cloud.add_pod("fleetd-fan-club")
+    pod = leave_mid_cell(user, cloud, limits={})
+    other = User(tmp_path / "other")
+    other.configure(runpod={"api_url": cloud.url})
+    other.env["RUNPOD_API_KEY"] = KEY
+    assert "--any-home" in other("reap", "--yes", "--force").stderr
+    assert cloud.live == [pod]
+    cloud.faults.append(Fault("DELETE .*", 502, "<html>Bad gateway</html>", times=2))
+    other("reap", "--any-home", "--yes", "--force")
+    assert (cloud.live, theirs.status) == ([], "RUNNING")
+    cloud.faults.append(Fault("GET /v2/pods", 200, "<html>Maintenance</html>", times=99))
+    assert "may still be billing" in other("reap", "--any-home", "--yes", code=1).stderr
+
+
+def test_a_new_key_takes_over_from_one_that_expired(user, cloud):
+    paid_grid(user, 1, gated())
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    cloud.keys = {"rpa_THE_NEW_KEY_12345"}
+    open_gates(cloud)
+    status = user.until(lambda status: status["cells"]["done"] and "401" in (status["reason"] or ""))
+    assert (status["state"], status["pods"]["live"]) == ("running", 1)
+    user.env["RUNPOD_API_KEY"] = "rpa_THE_NEW_KEY_12345"
+    user("pods", code=None)
+    user("wait")
+    assert not cloud.live
+
+
+def test_idle_sleep_is_held_off_while_a_paid_pod_runs(user, cloud, tmp_path):
+    (tmp_path / "bin").mkdir()
+    holder = tmp_path / "bin/caffeinate"
+    holder.write_text(f'#!/bin/sh\necho "$1" >{tmp_path}/held; shift; "$@"; rm {tmp_path}/held\n')
+    holder.chmod(0o755)
+    user.env["PATH"] = f"{tmp_path / 'bin'}:{user.env['PATH']}"
+    paid_grid(user, 1, gated())
+    user.submit("--detach")
+    wait_for(lambda: (tmp_path / "held").exists() and (tmp_path / "held").read_text() == "-i\n")
+    open_gates(cloud)
+    user("wait")
+    wait_for(lambda: not (tmp_path / "held").exists())

@@ -1,0 +1,211 @@
+"""The main job on the RunPod stand-in, whose pods are OpenSSH servers started by boot.sh."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.paid import COUNTED, gated, open_gates, paid_grid, starts
+from tests.standins.runpod import KEY, Fault
+from tests.standins.runpod_pod import IMAGE_ENV
+from tests.user import SCORE
+from tests.waiting import wait_for
+
+SECRET = "hf_s3cr3t 'with' $quotes"
+
+
+def test_a_grid_with_stock_for_three_of_five_pods(user, cloud):
+    cloud.gpus[0].stock, cloud.page_size = 3, 2
+    theirs = cloud.add_pod("fleetd-notebook")
+    verified_at_create = []
+    cloud.on_create = lambda _: verified_at_create.append(len(list(user.project.glob("results/g/cells/*/manifest.json"))))
+    user.env["HF_TOKEN"] = SECRET
+    run = gated(f'echo "token $HF_TOKEN"; env >"$FLEETD_OUT/env.txt"; {COUNTED}', after=1)
+    paid_grid(user, 14, run, {"max": 5}, estimate="100 * n", secrets=["HF_TOKEN"], outputs=["metrics.json"])
+
+    submit = user.start("submit", "grid.yaml", "--yes")
+    status = user.until(lambda status: status["cells"]["running"] == 3)
+    assert status["state"] == "running"
+    assert status["burn_rate"] == pytest.approx(sum(pod.rate for pod in cloud.live), rel=0.001)
+    assert all(SECRET not in command for pod in cloud.live for command in pod.box.commands())
+    assert [pod["name"] for pod in json.loads(user("pods", "--json").stdout)] == [pod.name for pod in cloud.live]
+    open_gates(cloud)
+    done = user.finish(submit)
+
+    assert starts(cloud) == list(range(1, 15))
+    assert user.scores() == [2 * n for n in range(1, 15)]
+    assert verified_at_create == [0, 1, 1]
+    assert not cloud.live
+    assert theirs.status == "RUNNING"
+    assert "runpod lists no pod of this run: nothing is billing" in done.stderr
+    status = user.status()
+    assert (status["state"], status["burn_rate"], status["pods"]["live"]) == ("done", 0, 0)
+    assert status["spend"] >= cloud.ledger
+    assert all(b"FLEETD_POD" in pod.remains and KEY.encode() not in pod.remains for pod in cloud.ours)
+    assert KEY.encode() not in user.every_byte() + done.stderr.encode()
+    assert user("logs", "n=1").stdout == "token ***\n"
+    assert not [path for path in user.home.path.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
+
+
+@pytest.mark.parametrize("image", ["stock", "dash", "busybox"])
+def test_commands_see_the_images_env_and_setups_exports(user, cloud, image):
+    (user.project / "tool.sh").write_text("echo shipped")
+    paid_grid(
+        user,
+        run='printf "%s\\n" "$FROM_THE_IMAGE" "$MADE" "$A" "$FLEETD_GPUS" "${RUNPOD_API_KEY-none}" "$(sh tool.sh)" "$(cat)"'
+        ' >"$FLEETD_OUT/seen.txt"; [ "$n" = 1 ] || sleep 60',
+        pods={"image": image},
+        files=["tool.sh"],
+        env={"A": "b c"},
+        setup="export MADE=by-setup",
+        check='test "$MADE" = by-setup',
+        timeout="2s",
+        retries=0,
+    )
+    user.submit(code=1)
+    good, slow = user.results()
+    seen = Path(good["dir"], "seen.txt").read_text().splitlines()
+    assert seen == [IMAGE_ENV["FROM_THE_IMAGE"], "by-setup", "b c", "1", "none", "shipped", ""]
+    assert slow["error"] == "hit its timeout of 2s"
+
+
+def test_nothing_is_rented_without_consent_a_key_or_a_budget(user, cloud):
+    paid_grid(user)
+    refused = user("submit", "grid.yaml", code=2)
+    assert "$0.44/h" in refused.stderr
+    assert "--yes" in refused.stderr
+    user.grid(pods={"provider": "runpod"})
+    assert "needs a budget" in user.submit(code=2).stderr
+    paid_grid(user, pods={"gpu": "A41"})
+    assert 'grid.yaml:' in (message := user.submit(code=2).stderr) and 'did you mean "A40"' in message
+    paid_grid(user)
+    user.env["RUNPOD_API_KEY"] = "rpa_expired_long_ago"
+    assert "RUNPOD_API_KEY" in (message := user.submit(code=2).stderr) and "rpa_expired" not in message
+    del user.env["RUNPOD_API_KEY"]
+    assert "RUNPOD_API_KEY is not set" in user.submit(code=2).stderr
+    assert not cloud.count("POST .*")
+
+
+def test_plan_and_gpus_show_prices_and_rent_nothing(user, cloud):
+    paid_grid(user, 8, pods={"gpu": [], "min_vram": "40GB", "max": 4}, estimate="10m")
+    plan = json.loads(user("plan", "grid.yaml", "--json").stdout)
+    assert [offer["gpu"] for offer in plan["offers"]] == ["A40", "L40S", "H100 SXM"]
+    assert [fleet["pods"] for fleet in plan["fleets"]] == [1, 2, 4]
+    assert sorted(cell for slice_ in plan["slices"] for cell in slice_) == sorted(cell["id"] for cell in plan["cells"])
+    assert "$2.99/h" in user("gpus").stdout
+    assert not cloud.count("POST .*")
+
+
+def test_the_next_offer_is_taken_when_the_catalogue_was_wrong(user, cloud):
+    cloud.gpus[0].stock, cloud.gpus[0].listed_in_stock = 0, True
+    paid_grid(user, pods={"gpu": ["A40", "L40S", "H100"]})
+    user.submit()
+    assert [pod.body["gpu"]["id"] for pod in cloud.ours] == ["NVIDIA L40S"]
+
+
+def test_it_waits_for_stock_and_then_for_funds(user, cloud):
+    cloud.gpus[0].stock, cloud.balance = 0, 0
+    paid_grid(user)
+    user.submit("--detach")
+    user.until(lambda status: status["state"] == "waiting" and "stock" in status["reason"])
+    cloud.gpus[0].stock = 1
+    user.until(lambda status: status["state"] == "waiting" and "funds" in status["reason"])
+    cloud.balance = 10
+    user("wait")
+    assert user.scores() == [2, 4]
+
+
+def test_a_create_that_answers_500_is_adopted(user, cloud):
+    cloud.faults += [Fault("POST /v2/pods", 500, after=True), Fault("DELETE .*", None, times=3)]
+    paid_grid(user)
+    user.submit()
+    assert (len(cloud.ours), cloud.live, user.scores()) == (1, [], [2, 4])
+
+
+def test_a_pod_that_never_starts_is_replaced_elsewhere_and_its_log_shown(user, cloud):
+    cloud.on_create = lambda pod: setattr(pod, "boots", len(cloud.ours) > 1)
+    paid_grid(user, pods={"boot_timeout": "8s"})
+    assert "unsatisfied condition: cuda>=12.8" in user.submit().stderr
+    assert [pod.centre for pod in cloud.ours] == ["EU-1", "US-2"]
+
+
+def test_a_pod_with_the_wrong_gpus_runs_nothing(user, cloud):
+    wrong = [[], [("NVIDIA A40", 16000)]]
+    cloud.on_create = lambda pod: wrong and setattr(pod, "cards", wrong.pop(0))
+    paid_grid(user)
+    said = user.submit().stderr
+    assert "shows 0 GPUs" in said
+    assert "17 GB of GPU memory, not 48" in said
+    assert [(pod.folder / "volume/starts").exists() for pod in cloud.ours] == [False, False, True]
+
+
+def test_a_grid_whose_check_fails_costs_two_pods(user, cloud):
+    paid_grid(user, 20, pods={"max": 5}, check="echo 'nvcc: not found'; exit 127")
+    assert "nvcc: not found" in user.submit(code=1).stderr
+    assert (len(cloud.ours), cloud.live, starts(cloud), user.status()["state"]) == (2, [], [], "failed")
+    assert "nvcc: not found" in user("logs", cloud.ours[0].name).stdout
+
+
+def test_a_restarted_and_a_lost_pod_cost_no_retry(user, cloud):
+    paid_grid(user, 3, gated(after=1), estimate="n", retries=0)
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["done"] == 1 and status["cells"]["running"] == 1)
+    with cloud.lock:
+        cloud.ours[0].restart()
+    wait_for(lambda: "restarted" in user.home.log.read_text())
+    user.until(lambda status: status["pods"]["each"][0]["state"] == "working" and status["cells"]["running"])
+    with cloud.lock:
+        cloud.ours[0].halt("TERMINATED")
+        open_gates(cloud)
+    user("wait")
+    assert (user.scores(), starts(cloud), len(cloud.ours)) == ([2, 4, 6], [1, 2, 3], 2)
+
+
+def test_the_budget_holds_and_the_run_goes_on_when_submitted_again(user, cloud):
+    cloud.gpus[0].price, cloud.markup = 100, 1.8
+    paid_grid(user, 3, gated(after=1), limits={"budget": 1.2}, estimate="n")
+    user.submit(code=1)
+    status = user.status()
+    assert (status["state"], status["cells"]["done"], cloud.live) == ("over_budget", 1, [])
+    assert cloud.ledger <= status["spend"] <= 1.2
+    open_gates(cloud)
+    user.submit("--budget", "50")
+    assert (user.scores(), starts(cloud)) == ([2, 4, 6], [1, 2, 3])
+
+
+def test_cancel_keeps_what_is_finished_and_retry_runs_the_rest(user, cloud):
+    paid_grid(user, 3, gated(after=1), estimate="n")
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["done"] == 1 and status["cells"]["running"] == 1)
+    assert "nothing is billing" in user("cancel", "--yes").stderr
+    assert [row["state"] for row in user.results()] == ["done", "cancelled", "cancelled"]
+    assert not cloud.live
+    open_gates(cloud)
+    user("retry", "--yes")
+    assert (user.scores(), starts(cloud)) == ([2, 4, 6], [1, 2, 3])
+
+
+def test_a_link_cut_in_the_middle_of_a_fetch(user, cloud):
+    paid_grid(user, 1, gated(f'seq 3000000 >"$FLEETD_OUT/big.txt"; {COUNTED}'))
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    box = cloud.ours[0].box
+    box.cut_after = 5_000_000
+    open_gates(cloud)
+    user("wait")
+    assert (box.cuts, starts(cloud)) == (1, [1])
+    assert Path(user.results()[0]["dir"], "big.txt").read_text() == "".join(f"{n}\n" for n in range(1, 3000001))
+
+
+def test_a_paid_gpu_that_sits_idle_is_pointed_out(user, cloud):
+    paid_grid(user, 1, f"for i in $(seq 32); do echo on the cpu; sleep 0.5; done; {SCORE}", limits={"stall": "8s"})
+    assert "GPU sat idle" in user.submit().stderr
+
+
+def test_doctor_proves_a_pod_from_boot_to_terminate(user, cloud):
+    report = user("doctor", "--live", "--yes").stdout
+    assert all(line.startswith("ok") for line in report.splitlines()), report
+    assert "the pod parked itself" in report
+    assert (len(cloud.ours), cloud.live, cloud.ours[0].ended_by) == (1, [], "account")
+    cloud.balance = 0
+    assert "FAIL  runpod balance" in user("doctor", code=1).stdout

@@ -1,0 +1,284 @@
+"""The provider and the link, faked. Faults are drawn from the history's seed at the rates in `Faults`."""
+
+import hashlib
+import io
+import math
+import tarfile
+from collections import Counter
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+import anyio
+
+from fleetd.providers.base import Provider
+from fleetd.shared.cards import Card
+from fleetd.shared.errors import BadKey, LinkDown, NoFunds, SoldOut, Unavailable, Unclear
+from fleetd.shared.link import Hello
+from fleetd.shared.offers import Address, Listed, Offer, Status
+from fleetd.shared.tasks import Bell
+from tests.sim.pod import Outcome, SimPod
+
+PRICE = 3.6
+HEARTBEAT = 9
+
+
+@dataclass
+class Faults:
+    """Chances, for each call, pod or step."""
+
+    crash: float = 0
+    api_error: float = 0  # a 429, a 5xx or a broken listing
+    lost_reply: float = 0
+    lagging_listing: float = 0
+    link_drop: float = 0
+    corrupt: float = 0
+    pod_loss: float = 0
+    pod_restart: float = 0
+    never_boots: float = 0
+    bad_host: float = 0
+    no_mount: float = 0
+    wont_start: float = 0
+    markup: float = 0
+
+
+class Cloud:
+    storage_rate = 0.003
+
+    def __init__(self, history):
+        self.history, self.faults, self.random = history, history.faults, history.random
+        self.pods, self.stock, self.down_until = [], 99, 0.0
+        self.funded, self.keys, self.bills = True, {"key"}, True
+        self.calls = Counter()
+        self.on_create = lambda pod: None
+        self.setup = Outcome(10)
+        self.runs = []  # (cell, pod, output) for each start of a cell
+
+    def hit(self, fault):
+        return self.random.random() < getattr(self.faults, fault)
+
+    def advance(self):
+        for pod in self.pods:
+            pod.advance(self.history.now())
+
+    def listing_lag(self):
+        return self.random.uniform(0, 40) if self.hit("lagging_listing") else 0
+
+    @property
+    def ours(self):
+        self.advance()
+        return [pod for pod in self.pods if pod.order]
+
+    @property
+    def live(self):
+        return [pod for pod in self.ours if pod.status != "gone"]
+
+    def create(self, order):
+        now, random = self.history.now(), self.random
+        rate = order.offer.rate * (1.2 if self.hit("markup") else 1)
+        pod = SimPod(self, f"id{len(self.pods)}", order.name, rate, now, order)
+        pod.up_at = math.inf if self.hit("never_boots") else now + random.uniform(10, 50)
+        pod.listed_at, pod.can_park = now + self.listing_lag(), not self.hit("no_mount")
+        if self.hit("pod_loss"):
+            pod.dies_at = now + random.uniform(0, 400)
+        if self.hit("pod_restart"):
+            pod.restarts_at = pod.up_at + random.uniform(0, 300)
+        if self.hit("bad_host"):
+            pod.gpus, pod.breaks_cells = random.choice([(0, False), (1, True)])
+        self.pods.append(pod)
+        self.on_create(pod)
+        return pod
+
+    def run_cell(self, pod, variables):
+        cell = variables["cell"]
+        self.history.check_start(pod, cell)
+        seconds, kind = self.history.cells[cell]
+        output = b'{"cell": "%s", "run": %d, "score": 1234567}' % (cell.encode(), len(self.runs))
+        self.runs.append((cell, pod, output))
+        if pod.breaks_cells or kind == "fails" or (kind == "flaky" and variables["FLEETD_ATTEMPT"] == "1"):
+            return Outcome(seconds / 10, output, code=1)
+        return Outcome(seconds, None if kind == "writes nothing" else output, kills_pod=kind == "poison")
+
+
+class SimProvider(Provider):
+    settle = 45
+
+    def __init__(self, cloud, life, key):
+        self._cloud, self._life, self._key = cloud, life, key
+
+    async def _call(self, name, effect, lost=Unavailable):
+        cloud = self._cloud
+        self._life.step()
+        await anyio.sleep(cloud.random.uniform(0.05, 0.5))
+        cloud.calls[name] += 1
+        if cloud.history.now() < cloud.down_until or cloud.hit("api_error"):
+            raise (lost if cloud.random.random() < 0.3 else Unavailable)("the cloud answered 503")
+        if self._key not in cloud.keys:
+            raise BadKey("the cloud answered 401")
+        cloud.advance()
+        reply = effect()
+        cloud.history.trace.append((round(cloud.history.now(), 3), name))
+        self._life.step()
+        await anyio.sleep(cloud.random.uniform(0.05, 0.5))
+        if cloud.hit("lost_reply"):
+            await anyio.sleep(cloud.random.choice([0, 0, 25]))
+            raise lost("the cloud did not answer")
+        return reply
+
+    def _find(self, pod_id):
+        return next(pod for pod in self._cloud.pods if pod.id == pod_id)
+
+    def _listed(self, pod):
+        if pod.status == "stopped":
+            return Listed(pod.id, pod.name, Status.STOPPED, self._cloud.storage_rate)
+        address = Address(pod.id, port=pod.boots) if pod.up else None
+        return Listed(pod.id, pod.name, Status.UP, pod.rate, address, "A40", "here", pod.created)
+
+    async def offers(self, needs):
+        def look():
+            return [Offer("A40", "A40", 1, 48, PRICE, stock="low" if len(cloud.live) < cloud.stock else "none")]
+
+        cloud = self._cloud
+        return await self._call("offers", look)
+
+    async def rent(self, order):
+        def create():
+            cloud.history.check_create(order.name)
+            if not cloud.funded:
+                raise NoFunds("the cloud answered 402")
+            if len(cloud.live) >= cloud.stock:
+                raise SoldOut("no instances available")
+            return self._listed(cloud.create(order))
+
+        cloud = self._cloud
+        return await self._call("rent", create, Unclear)
+
+    async def pods(self, expected):
+        def look():
+            now = self._cloud.history.now()
+            return [self._listed(pod) for pod in self._cloud.pods if pod.listed_at <= now < pod.unlisted_at]
+
+        return await self._call("pods", look)
+
+    async def release(self, pod_id):
+        def terminate():
+            if pod.status == "gone":
+                return False
+            self._cloud.history.check_terminate(pod)
+            pod.end()
+            return True
+
+        pod = self._find(pod_id)
+        return await self._call("release", terminate)
+
+    async def resume(self, pod_id):
+        def start():
+            if pod.status == "stopped":
+                if self._cloud.hit("wont_start"):
+                    raise Unavailable("its host has no free GPU")
+                pod.gpus = self._cloud.random.choice([0, 1])
+                pod.resume(self._cloud.random.uniform(5, 20))
+
+        pod = self._find(pod_id)
+        await self._call("resume", start)
+
+    async def billed(self, pod_id, since):
+        return await self._call("billed", lambda: self._find(pod_id).cost if self._cloud.bills else None)
+
+
+class SimLink:
+    def __init__(self, cloud, life, address):
+        self._cloud, self._life = cloud, life
+        self._pod = next(pod for pod in cloud.pods if pod.id == address.host)
+        self._boots, self._naps = address.port, cloud.history.naps
+        self._news = Bell()
+
+    async def _travel(self, seconds=0.05):
+        cloud, pod = self._cloud, self._pod
+        self._life.step()
+        await anyio.sleep(cloud.random.uniform(0, seconds))
+        pod.advance(cloud.history.now())
+        if not pod.up or pod.boots != self._boots or self._naps != cloud.history.naps or cloud.hit("link_drop"):
+            raise LinkDown("the connection was lost")
+        if pod.clock < pod.cut_until:
+            await anyio.sleep(15)
+            raise LinkDown("it did not answer in time")
+
+    async def _call(self, effect, seconds=0.05):
+        await self._travel()
+        reply = effect(self._pod)
+        self._news.ring()
+        await self._travel(seconds)
+        return reply
+
+    async def hello(self):
+        def greet(pod):
+            pod.nonce = pod.nonce or f"{pod.id}-{pod.boots}"
+            return Hello(pod.nonce, pod.report(), 50, pod.parked_at and pod.clock - pod.parked_at)
+
+        return await self._call(greet)
+
+    async def cards(self):
+        return await self._call(lambda pod: [Card("0", "A40", 48)] * pod.gpus)
+
+    async def start(self, job):
+        await self._call(lambda pod: pod.start_runner(self._cloud.setup))
+
+    @asynccontextmanager
+    async def watch(self):
+        link = self
+
+        class Reports:
+            first = True
+
+            def __aiter__(self):
+                return self
+
+            async def __anext__(self):
+                if not self.first:
+                    await link._news.wait(min(HEARTBEAT, link._pod.next_event() - link._cloud.history.now() + 0.001))
+                self.first = False
+                await link._travel()
+                return link._pod.report()
+
+        yield Reports()
+
+    async def send(self, orders):
+        def obey(pod):
+            if orders.timers:
+                pod.timers = tuple(pod.clock + math.floor(seconds) for seconds in orders.timers)
+            for step in orders.forget:
+                self._cloud.history.check_forget(pod, step)
+                pod.spool.pop(step, None), pod.markers.pop(step, None), pod.back.discard(step)
+            for step in set(orders.take_back) - pod.claims:
+                pod.claims.add(step), pod.back.add(step)
+            pod.spool |= {step: variables for step, variables in orders.stage.items() if step not in pod.claims}
+            if orders.halt:
+                pod.halted, pod.runner = True, False
+                pod.settle("halt")
+            pod.take_next()
+            return pod.report()
+
+        return await self._call(obey)
+
+    async def fetch(self, steps, unpack):
+        def pack(pod):
+            archive, sums = io.BytesIO(), {step: Counter() for step in steps}
+            with tarfile.open(fileobj=archive, mode="w", format=tarfile.USTAR_FORMAT) as tar:
+                for step in steps:
+                    for name, data in (("log.txt", b"a log\n"), ("out/metrics.json", pod.outcomes[step].output)):
+                        if data is not None:
+                            member = tarfile.TarInfo(f"{step}/{name}")
+                            member.size = len(data)
+                            tar.addfile(member, io.BytesIO(data))
+                            sums[step][hashlib.sha256(data).hexdigest()] += 1
+            return archive.getvalue(), sums
+
+        archive, sums = await self._call(pack, seconds=1)
+        if self._cloud.hit("corrupt"):
+            # One kind leaves valid JSON, which only the checksum can catch.
+            archive = self._cloud.random.choice([archive.replace(b"1234567", b"1234568"), archive[:1030]])
+            self._cloud.history.corrupted.update(steps)
+        return unpack(io.BytesIO(archive)), sums
+
+    async def read_log(self, step, offset):
+        return await self._call(lambda pod: b"setup's last words\n")

@@ -1,0 +1,135 @@
+"""A rented pod as a model: its runner, its watchdog and its bill. It moves on lazily, up to a given time."""
+
+import math
+from dataclasses import dataclass
+
+from fleetd.shared.link import Marker, Report
+
+
+@dataclass
+class Outcome:
+    seconds: float
+    output: bytes | None = None
+    code: int = 0
+    kills_pod: bool = False
+
+
+class SimPod:
+    def __init__(self, cloud, pod_id, name, rate, now, order=None):
+        self.cloud, self.id, self.name, self.rate, self.order = cloud, pod_id, name, rate, order
+        self.created = self.clock = now
+        self.status, self.cost, self.excused = "running", 0.0, 0.0
+        self.up_at = self.dies_at = self.restarts_at = math.inf
+        self.listed_at, self.unlisted_at = now, math.inf
+        self.deadline = now + order.share if order else math.inf
+        self.can_park, self.gpus, self.breaks_cells = True, 1, False
+        self.cut_until = self.cut_since = 0.0
+        self.boots = 0  # a link does not outlive one
+        self.parked_at = self.parked_left = None
+        self._wipe()
+
+    def _wipe(self):
+        self.nonce = self.timers = self.current = None
+        self.spool, self.claims, self.markers, self.outcomes, self.back = {}, set(), {}, {}, set()
+        self.runner = self.halted = False
+        self.idle_since = 0.0
+
+    @property
+    def up(self):
+        return self.status == "running" and self.clock >= self.up_at
+
+    @property
+    def results(self):
+        return [step for step, marker in self.markers.items() if step.isdigit() and marker.ended is not None]
+
+    def _stops_at(self):
+        if self.status != "running" or not self.order:
+            return math.inf
+        lease_ends, share_ends = self.timers or (0, self.deadline)
+        if not self.current and (self.can_park or not self.results):
+            share_ends = min(share_ends, max(lease_ends, max(self.idle_since, self.up_at) + self.order.lease))
+        return max(share_ends, self.up_at) + 1
+
+    def next_event(self):
+        if self.status != "running":
+            return math.inf
+        return min(self.current[1] if self.current else math.inf, self._stops_at(), self.dies_at, self.restarts_at)
+
+    def advance(self, now):
+        while (moment := self.next_event()) <= now:
+            self._bill(moment)
+            if moment == self.dies_at:
+                self.end()
+            elif moment == self.restarts_at:
+                self.restarts_at = math.inf
+                self._reboot(self.clock + 30)
+            elif self.current and moment == self.current[1]:
+                self._end_step()
+            elif self.results and self.can_park:
+                self.status, self.parked_at = "stopped", self.clock
+                self.parked_left = (self.timers or (0, self.deadline))[1] - self.clock
+                self._reboot(math.inf)
+            else:
+                self.end()
+        self._bill(now)
+
+    def _bill(self, moment):
+        rate = {"running": self.rate, "stopped": self.cloud.storage_rate, "gone": 0}[self.status]
+        # The promise's limit: a pod that has not started has no watchdog, and a parked one pays for its disk.
+        if self.status == "stopped":
+            self.excused += rate * max(0, moment - self.clock) / 3600
+        elif not self.boots:
+            self.excused += rate * max(0, min(moment, self.up_at + 1) - max(self.clock, self.deadline)) / 3600
+        self.cost += rate * max(0, moment - self.clock) / 3600
+        self.clock = max(self.clock, moment)
+
+    def _reboot(self, up_at):
+        self.boots += 1
+        self.up_at, self.runner, self.halted, self.current = up_at, False, False, None
+        if not self.can_park:
+            self._wipe()
+
+    def end(self):
+        self.status, self.current = "gone", None
+        self.unlisted_at = self.clock + self.cloud.listing_lag()
+
+    def resume(self, boot_seconds):
+        self.status, self.up_at = "running", self.clock + boot_seconds
+        self.timers = (self.up_at + self.order.lease, self.up_at + max(self.parked_left, self.order.grace))
+
+    def _begin(self, step, outcome):
+        self.markers[step], self.outcomes[step] = Marker(self.clock), outcome
+        self.current = (step, self.clock + outcome.seconds)
+
+    def _end_step(self):
+        step, self.current, self.idle_since = self.current[0], None, self.clock
+        if self.outcomes[step].kills_pod:
+            self.end()
+            return
+        self.markers[step] = Marker(self.markers[step].began, self.clock, self.outcomes[step].code)
+        if step == "setup" and self.markers[step].passed:
+            self._begin("check", Outcome(0.1))
+        self.take_next()
+
+    def take_next(self):
+        ready = self.runner and not self.halted and self.markers.get("check", Marker(0)).passed
+        due = sorted(self.spool.keys() - self.claims)
+        if ready and due and not self.current:
+            self.claims.add(due[0])
+            self._begin(due[0], self.cloud.run_cell(self, self.spool[due[0]]))
+
+    def settle(self, cause):
+        self.current, self.idle_since = None, self.clock
+        for step, marker in self.markers.items():
+            if marker.ended is None:
+                self.markers[step] = Marker(marker.began, marker.began, 0, cause)
+
+    def start_runner(self, setup):
+        if not self.runner:
+            self.settle("restart")
+            self.markers.pop("check", None)
+            self.runner = True
+            self._begin("setup", setup)
+
+    def report(self):
+        return Report(self.clock, self.runner, dict(self.markers), frozenset(self.back))

@@ -1,0 +1,158 @@
+"""A container made of namespaces: its own root, processes and loopback, with its port 22 on our loopback."""
+
+import ctypes
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import psutil
+
+_CLONE_NEWNET = 0x40000000
+SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_LAUNCH = """
+set -e
+mount -t tmpfs tmpfs "$1"; cd "$1"; mkdir upper work root
+mount -t overlay overlay -o lowerdir=/,upperdir=upper,workdir=work root
+mount --rbind /dev root/dev; mount -t proc proc root/proc
+if [ -n "$2" ]; then mkdir -p "root$3"; mount --bind "$2" "root$3"; fi
+ip link set lo up
+chroot root /bin/sh -ec "$4"
+shift 4
+echo ready
+exec chroot root "$@" >&2
+"""
+
+
+@cache
+def why_unavailable():
+    for program in ("sshd", "unshare", "ip", "busybox"):
+        if not shutil.which(program, path=SYSTEM_PATH):
+            return f"{program} is not installed"
+    if subprocess.run(["unshare", "-mnpf", "true"], capture_output=True, env={"PATH": SYSTEM_PATH}).returncode:
+        return "namespaces need root"
+    return None
+
+
+def nvidia_smi(cards, folder="/usr/local/bin"):
+    """Shell text that installs a stand-in for nvidia-smi. `cards` holds (name, MiB)."""
+    listing = "".join(f"{index}, {name}, {memory}, 570.86\\n" for index, (name, memory) in enumerate(cards))
+    script = f"""#!/bin/sh
+case "$*" in
+*utilization*) cat /tmp/gpu-use 2>/dev/null || echo '0, 3' ;;
+*'-i '*) for only; do :; done; printf '{listing}' | grep -E "^($(echo "$only" | tr , '|'))," ;;
+*query-gpu*) printf '{listing}' ;;
+*) echo 'CUDA Version: 12.8' ;;
+esac
+"""
+    return f"mkdir -p {folder}; printf %s {shlex.quote(script)} >{folder}/nvidia-smi; chmod +x {folder}/nvidia-smi\n"
+
+
+class Box:
+    """`prepare` is shell text that makes the image. `volume` is (a folder here, its path inside)."""
+
+    def __init__(self, folder, command, env, prepare="", volume=("", "")):
+        self._scratch = folder / "scratch"
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        self.log = folder / "console.log"
+        variables = [f"{name}={value}" for name, value in env.items()]
+        launch = ["sh", "-c", _LAUNCH, "sh", self._scratch, *volume, prepare, "env", "-i", *variables, *command]
+        with self.log.open("ab") as log:
+            self._process = subprocess.Popen(
+                ["unshare", "-mnpf", "--kill-child", *launch],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env={"PATH": SYSTEM_PATH},
+                start_new_session=True,
+            )
+        with self._process.stdout as output:
+            assert output.readline() == b"ready\n", self.log.read_text()
+        self._inside = ThreadPoolExecutor(1, initializer=self._enter)
+        self._sockets = set()
+        self.cut_after = None  # bytes that one connection may carry out before it is cut, once
+        self.cuts = 0
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _enter(self):
+        with Path(f"/proc/{self._process.pid}/ns/net").open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+
+    def listen_inside(self, port):
+        return self._inside.submit(socket.create_server, ("127.0.0.1", port)).result()
+
+    def path(self, inside):
+        """A file of the box, as seen from here."""
+        return Path(f"/proc/{self._process.pid}/root{self._scratch}/root{inside}")
+
+    def processes(self):
+        return psutil.Process(self._process.pid).children(recursive=True)
+
+    def commands(self):
+        found = []
+        for process in self.processes():
+            with suppress(psutil.Error):
+                found.append(" ".join(process.cmdline()))
+        return found
+
+    def written(self):
+        """All that was written to its root since it started."""
+        upper = Path(f"/proc/{self._process.pid}/root{self._scratch}/upper")
+        data = b""
+        for folder, _, names in os.walk(upper):
+            for path in (Path(folder, name) for name in names):
+                with suppress(OSError):
+                    data += path.read_bytes() if path.is_file() and not path.is_symlink() else b""
+        return data
+
+    def _accept(self):
+        while True:
+            try:
+                outer, _ = self._listener.accept()
+            except OSError:
+                return
+            try:
+                inner = self._inside.submit(socket.create_connection, ("127.0.0.1", 22)).result()
+            except (OSError, RuntimeError):
+                outer.close()
+                continue
+            for end in (outer, inner):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                self._sockets.add(end)
+            threading.Thread(target=self._pump, args=(outer, inner, False), daemon=True).start()
+            threading.Thread(target=self._pump, args=(inner, outer, True), daemon=True).start()
+
+    def _pump(self, source, sink, outward):
+        carried = 0
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                carried += len(data)
+                if outward and self.cut_after and carried > self.cut_after:
+                    self.cut_after, self.cuts = None, self.cuts + 1
+                    break
+                sink.sendall(data)
+        for end in (source, sink):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        self._sockets.discard(source)
+        source.close()
+
+    def stop(self):
+        if self._process.poll() is None:
+            # unshare returns once its child has, and that child outlives every process in the box.
+            for first in psutil.Process(self._process.pid).children():
+                first.kill()
+            self._process.wait()
+        for end in (self._listener, *self._sockets):
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+        self._listener.close()
+        self._inside.shutdown()

@@ -1,0 +1,19 @@
+"""Images, as shell text that changes a copy of this machine's root."""
+
+BUSYBOX = """
+busybox=$(command -v busybox)
+for applet in $("$busybox" --list); do ln -sf "$busybox" "/usr/local/bin/$applet"; done
+rm -f /usr/local/bin/python* /usr/bin/python* /usr/bin/curl /usr/bin/wget /usr/bin/perl /bin/bash /usr/bin/bash
+sed -i '/^root:/s,[^:]*$,/bin/sh,' /etc/passwd
+ln -sf "$busybox" /bin/sh
+"""
+DASH = """
+rm -f /bin/bash /usr/bin/bash /usr/bin/curl /usr/bin/wget
+sed -i '/^root:/s,[^:]*$,/bin/sh,' /etc/passwd
+ln -sf "$(command -v dash)" /bin/sh
+"""
+# Greets at every login, as many images do.
+CHATTY = "echo 'echo Welcome to the pod' >/root/.bashrc\n"
+
+# The watchdog's HTTP client is curl on the stock image, wget on busybox, and Python on dash.
+IMAGES = {"stock": CHATTY, "busybox": BUSYBOX, "dash": DASH}
