@@ -9,7 +9,6 @@ from anyio.abc import TaskGroup
 from fleetd.daemon import attempts, views
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.run import LiveRun
-from fleetd.daemon.session import GRACE_SECONDS
 from fleetd.planner.model import (
     Abandon,
     Action,
@@ -22,7 +21,7 @@ from fleetd.planner.model import (
     Shop,
     TakeBack,
 )
-from fleetd.planner.money import seconds_bought, self_stop_in
+from fleetd.planner.money import grace, seconds_bought, self_stop_in
 from fleetd.planner.plan import plan
 from fleetd.results.table import to_csv
 from fleetd.shared.errors import DiskFull
@@ -69,7 +68,9 @@ class Conductor:
             run.disk_full = None
             for pod in run.pods.values():
                 pod.bell.ring()
-        if run.pods and not run.informed:
+        # A pod that one listing has missed is about to be found gone, and its cost put right.
+        unsettled = run.account.healthy and any(pod.unwatched and pod.absences for pod in run.pods.values())
+        if run.pods and (unsettled or not run.informed):
             return None
         acted = False
         for action in plan(run.snapshot(), now):
@@ -129,10 +130,11 @@ class Conductor:
             lease=spec.lease,
             boot_timeout=spec.boot_timeout,
             share=self_stop_in(seconds_bought(rent.share, rent.offer.rate), rent.margin),
-            grace=GRACE_SECONDS,
+            grace=grace(rent.margin),
             avoid=rent.avoid,
             environ=run.credentials.environ,
         )
+        pod.row.stops_at = pod.row.created_at + pod.order.share if rent.offer.rate else None
         # The name is saved first: a create call that times out may still bill.
         run.commit()
         self._supervise(run, pod)

@@ -65,7 +65,12 @@ class Lister:
     async def _list(self, began: float) -> None:
         account = self._account
         # A listing says nothing of a pod whose create call had not returned when it began.
-        asked = [(run, pod, pod.released) for run in self._runs() for pod in run.pods.values() if not pod.order]
+        asked = [
+            (run, pod, pod.released_at is not None)
+            for run in self._runs()
+            for pod in run.pods.values()
+            if not pod.order
+        ]
         expected = [pod.row.provider_id for _, pod, _ in asked if pod.row.provider_id]
         account.listing = await account.provider.pods(expected)
         for run in self._runs():

@@ -1,11 +1,14 @@
 """What a pod has cost. Where that is not known, the count errs high, so that the budget holds."""
 
+import math
+
 from fleetd.daemon.pod import Doubt, LivePod
 from fleetd.shared.spec import RunSpec
+from fleetd.shared.states import PodState
 from fleetd.store.tables import Pod
 
 _WATCHED_SECONDS = 60  # a shorter silence is charged in full
-_BILLING_LAG_HOURS = 1
+_BILLING_LAG_SECONDS = 3600
 _STOP_SECONDS = 2  # from a parked pod's last sign of life to the end of its bill
 
 
@@ -26,23 +29,38 @@ def correct_rate(row: Pod, rate: float, now: float) -> None:
 
 
 def note_stop(pod: LivePod, spec: RunSpec, now: float) -> None:
-    """The pod was found stopped or gone. Unless we watched, it is taken to have used its share, and no more."""
+    """The pod was found stopped or gone. Unless we watched, it is taken to have run until its timers ended it."""
     row = pod.row
     meter(row, now)
-    if pod.unwatched or now - pod.heard_at > _WATCHED_SECONDS:
-        known = max(0, row.spent - row.rate * max(0, now - pod.heard_at) / 3600)
-        # One that was never reached had nothing to do, so its lease ended it.
-        idle_life = row.rate * (spec.boot_timeout + spec.lease + _WATCHED_SECONDS) / 3600
-        row.spent = min(row.spent, max(known, row.share if row.nonce else min(row.share, idle_life)))
-        pod.doubt = Doubt(pod.heard_at, row.rate, row.spent - known)
+    if not pod.unwatched and now - pod.heard_at <= _WATCHED_SECONDS:
+        return
+    pod.doubt = Doubt(pod.heard_at, row.rate, row.rate * max(0, now - pod.heard_at) / 3600)
+    _recharge(pod, pod.doubt, row.rate * max(0, min(now, _latest_stop(pod, spec)) - pod.heard_at) / 3600)
+    # So that a restart does not take the same stretch off again.
+    row.seen_at = now
 
 
-def apply_bill(pod: LivePod, billed: float) -> None:
-    """The provider's records may lag, so they set a floor, and a ceiling somewhat above it."""
+def _latest_stop(pod: LivePod, spec: RunSpec) -> float:
+    row = pod.row
+    if pod.released_at:
+        return pod.released_at + _WATCHED_SECONDS
+    if row.stops_at is None or (row.nonce is None and pod.state == PodState.TERMINATING):
+        # Nothing shows that it ever had a watchdog, so a terminate whose reply was lost may have ended it.
+        return math.inf
+    by_share = max(row.stops_at + row.margin, 0 if row.nonce else row.created_at + spec.boot_timeout)
+    if pod.attempts and not row.rescued:
+        return by_share
+    # It had no cell to run, so its lease ended it.
+    preparing = 2 * spec.setup_timeout if row.nonce and not row.ready_at else 0
+    return min(by_share, pod.heard_at + spec.boot_timeout + preparing + spec.lease + _WATCHED_SECONDS)
+
+
+def apply_bill(pod: LivePod, billed: float, now: float) -> None:
+    """The provider's records may lag, so they are the whole truth only where they ended long enough ago."""
     if doubt := pod.doubt:
-        known = pod.row.spent - doubt.charged
-        ceiling = billed + doubt.rate * _BILLING_LAG_HOURS
-        _recharge(pod, doubt, max(0, billed - known, min(doubt.charged, ceiling - known)))
+        recorded = max(0, billed - (pod.row.spent - doubt.charged))
+        complete = recorded <= doubt.rate * (now - _BILLING_LAG_SECONDS - doubt.since) / 3600
+        _recharge(pod, doubt, recorded if complete else max(recorded, doubt.charged))
 
 
 def apply_stop_time(pod: LivePod, stopped_at: float) -> None:
@@ -51,5 +69,5 @@ def apply_stop_time(pod: LivePod, stopped_at: float) -> None:
 
 
 def _recharge(pod: LivePod, doubt: Doubt, dollars: float) -> None:
-    pod.row.spent += dollars - doubt.charged
+    pod.row.spent = max(0, pod.row.spent + dollars - doubt.charged)
     doubt.charged = dollars

@@ -50,7 +50,8 @@ class LivePod:
     settled_at: float = 0  # before this, a listing without it proves nothing
     absences: int = 0
     missed_at: float = 0  # when the last listing that lacked it began
-    released: bool = False  # the provider has confirmed a terminate
+    released_at: float | None = None  # when the provider confirmed a terminate
+    overdrawn: bool = False
     forced: bool = False
     vanished: bool = False  # seen gone; its supervisor closes the row
     supervised: bool = False
@@ -72,6 +73,7 @@ class LivePod:
         return [attempt for attempt in self.attempts.values() if attempt.row.state == state]
 
     def hear(self, now: float) -> None:
+        self.overdrawn |= self.unwatched and self.row.spent > self.row.share
         self.heard_at, self.unwatched = max(self.heard_at, now), False
 
     @contextmanager
@@ -112,6 +114,7 @@ class LivePod:
             share=row.share,
             margin=row.margin,
             rescued=row.rescued,
+            overdrawn=self.overdrawn,
             silent=self.silent,
             in_state=self.in_state,
         )

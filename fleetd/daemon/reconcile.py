@@ -62,6 +62,7 @@ def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
     if pod.state in LINKED:
         note_stop(pod, run.spec, now)
         row.spent += listed.rate * max(0, now - pod.heard_at) / 3600
+        pod.overdrawn |= pod.unwatched and row.spent > row.share
         if pod.state == PodState.BOOTING and not pod.unwatched:
             run.blame(pod, "it stopped before it was ready", Fault.BOOT)
         elif not (pod.unwatched or pod.doubt or run.disk_full or row.rescued or run.spec.drill):
@@ -88,7 +89,7 @@ def miss(run: LiveRun, pod: LivePod, asked_at: float, released: bool) -> None:
         return
     if row.provider_id is None and not pod.unwatched:
         row.spent = row.rate = 0
-    elif not released:
+    else:
         note_stop(pod, run.spec, run.world.now())
     pod.vanished = True
     pod.interrupt()

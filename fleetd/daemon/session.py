@@ -5,14 +5,13 @@ from fleetd.daemon.collect import Collector, cause
 from fleetd.daemon.meter import apply_stop_time
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.run import LiveRun
-from fleetd.planner.money import FORCE_MARGINS, seconds_bought, self_stop_in
+from fleetd.planner.money import FORCE_MARGINS, grace, seconds_bought, self_stop_in
 from fleetd.shared.errors import CommandFailed
 from fleetd.shared.link import PREPARATION, Hello, Job, Link, Orders, Report
 from fleetd.shared.states import AttemptState, Fault, PodState
 from fleetd.shared.tasks import task_group
 from fleetd.shared.text import count, duration, mask, printable, tail, variable_name
 
-GRACE_SECONDS = 60  # the least that a pod started from parking waits for the daemon
 _LAUNCH_SECONDS = 10  # for an idle runner to start a staged cell
 _LONGEST_RENEWAL = 60
 _VRAM_PART = 0.85  # a card shows less than its nominal size, by up to an eighth with ECC on
@@ -55,6 +54,7 @@ class Session:
         pod.row.nonce, pod.link, pod.silent, pod.note = hello.nonce, self._link, 0, None
         if hello.parked_ago is not None:
             apply_stop_time(pod, run.world.now() - hello.parked_ago)
+            pod.overdrawn |= pod.doubt is not None and pod.row.spent > pod.row.share
         pod.doubt = None
         self._absorb(hello.report)
         for attempt in list(pod.attempts.values()):
@@ -205,7 +205,8 @@ class Session:
             share = self_stop_in(left, row.margin)
         else:
             # Just after the moment at which the daemon would give up on it.
-            share = max(left - FORCE_MARGINS * row.margin / 2, GRACE_SECONDS if row.rescued else 0)
-        self._share = row.share
+            share = max(left - FORCE_MARGINS * row.margin / 2, grace(row.margin) if self._pod.overdrawn else 0)
+        self._share, row.stops_at = row.share, max(row.stops_at or 0, now + share)
+        run.store.commit()
         self._renew_at = now + max(0.25, min(_LONGEST_RENEWAL, run.spec.lease / 4, share / 4))
-        return max(run.spec.lease, GRACE_SECONDS if row.rescued else 0), share
+        return run.spec.lease, share

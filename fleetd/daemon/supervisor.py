@@ -8,10 +8,11 @@ import structlog
 
 from fleetd.daemon import attempts
 from fleetd.daemon.meter import apply_bill, meter, set_rate
-from fleetd.daemon.pod import LivePod
+from fleetd.daemon.pod import Doubt, LivePod
 from fleetd.daemon.reconcile import observe
 from fleetd.daemon.run import LiveRun
 from fleetd.daemon.session import Session
+from fleetd.planner.money import grace, may_restart, seconds_bought
 from fleetd.shared.errors import CommandFailed, LinkDown, ProviderError, Refused, Unclear
 from fleetd.shared.offers import Address, Order
 from fleetd.shared.states import LINKED, Fault, PodState
@@ -22,6 +23,7 @@ from fleetd.store.database import StoreError
 log = structlog.get_logger()
 
 LATE_POD_SECONDS = 3600  # how long an account is listed after an unclear create
+_BILL_TRIES = 3
 _TROUBLES = 3  # failures of our own commands, after which the host is replaced
 _RELEASE_AGAIN_SECONDS = 10.0
 _QUIET_FAILURES = 3  # failed terminates before the user is told
@@ -34,7 +36,8 @@ class Supervisor:
         self._resumes = Backoff(2, 60)
         self._releases = Backoff(0.5, 30)
         self._failed_releases = 0
-        self._asked_for_log = False
+        self._asked_for_log = self._refused = False
+        self._checked: Doubt | None = None
 
     async def supervise(self) -> None:
         pod = self._pod
@@ -123,29 +126,38 @@ class Supervisor:
         run.commit()
 
     async def _check_bill(self) -> None:
-        pod = self._pod
-        if pod.doubt and pod.row.provider_id:
+        run, pod = self._run, self._pod
+        for _ in range(_BILL_TRIES):
+            if not (pod.doubt and pod.row.provider_id):
+                return
             with suppress(ProviderError):
-                billed = await self._run.account.provider.billed(pod.row.provider_id, pod.row.created_at)
-                if billed is not None:
-                    apply_bill(pod, billed)
+                if (billed := await run.account.provider.billed(pod.row.provider_id, pod.row.created_at)) is not None:
+                    apply_bill(pod, billed, run.world.now())
+                return
 
     async def _resume(self) -> None:
-        run, pod = self._run, self._pod
-        if run.disk_full:
-            pod.note = "it stays parked until there is room for its results"
+        run, pod, row = self._run, self._pod, self._pod.row
+        if pod.doubt is not self._checked:
+            self._checked = pod.doubt
+            await self._check_bill()
+            return
+        if run.disk_full or not may_restart(pod.view(), [other.view() for other in run.pods.values()]):
+            pod.note = f"it waits for {'room for its results' if run.disk_full else 'budget that other pods hold'}"
             await self._pause(2)
             return
-        assert pod.row.provider_id
+        assert row.provider_id
+        now = run.world.now()
         # Saved first: a start whose reply is lost bills all the same.
-        set_rate(pod.row, max(pod.row.rate, pod.offer.rate), run.world.now())
-        pod.row.rescued = True
-        pod.hear(run.world.now())
+        set_rate(row, max(row.rate, pod.offer.rate), now)
+        row.rescued, row.seen_at = True, now
+        row.stops_at = now + seconds_bought(row.share - row.spent, row.rate) + grace(row.margin) if row.rate else None
+        pod.hear(now)
         run.commit()
         try:
-            await run.account.provider.resume(pod.row.provider_id)
+            await run.account.provider.resume(row.provider_id)
         except ProviderError as error:
-            if pod.note is None:
+            if not self._refused:
+                self._refused = True
                 run.tell("warning", f"it won't start yet, and its results wait on its disk: {error}", pod)
                 run.commit()
             pod.note = f"it won't start yet: {error}"
@@ -159,7 +171,8 @@ class Supervisor:
             self._asked_for_log = True
             await self._keep_boot_log(pod_id)
         try:
-            pod.released = await run.account.provider.release(pod_id) or pod.released
+            if await run.account.provider.release(pod_id):
+                pod.released_at = run.world.now()
             pause, pod.note = _RELEASE_AGAIN_SECONDS, None
             run.account.bell.ring()
         except ProviderError as error:

@@ -45,6 +45,7 @@ class PodView:
     share: float = 0
     margin: float = 0
     rescued: bool = False
+    overdrawn: bool = False  # it was found past its share, after a time away
     # Both count only the time in which a fault could not have been ours.
     silent: float = 0
     in_state: float = 0

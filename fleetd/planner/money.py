@@ -9,6 +9,7 @@ is gone. The shares aim to run out together. The end of one is counted in the po
 """
 
 import math
+from collections.abc import Sequence
 
 from fleetd.planner.model import Grant, PodView, Snapshot
 from fleetd.shared.states import PodState
@@ -20,6 +21,7 @@ _MARGIN_PART = 0.02  # of the time that the budget buys the whole fleet
 _MARGIN_SECONDS = (1.5, 45.0)
 _CRUMB = 1e-6  # dollars; what rounding leaves
 _RESTART_SECONDS = 180
+_GRACE_SECONDS = (10.0, 60.0)
 _LEAST_GRANT = 0.1  # of what the pod has left; each grant is a commit and a round trip
 
 
@@ -34,6 +36,22 @@ def self_stop_in(left: float, margin: float) -> float:
     """
     for_restart = min(_RESTART_SECONDS, max(0, left - DRAIN_MARGINS * margin) / 4)
     return max(0, left - SELF_STOP_MARGINS * margin - for_restart)
+
+
+def grace(margin: float) -> float:
+    """How long a pod that is started from parking waits for the daemon, whatever its share."""
+    least, most = _GRACE_SECONDS
+    return min(most, max(least, 2 * margin))
+
+
+def _running_rate(pod: PodView) -> float:
+    return max(pod.rate, pod.offer.rate) if pod.state == PodState.PARKED else pod.rate
+
+
+def may_restart(pod: PodView, fleet: Sequence[PodView]) -> bool:
+    """Whether a parked pod can pay to be fetched. With little left, it waits for what working pods leave over."""
+    enough = _RESTART_SECONDS if any(other.active for other in fleet) else 1.5 * FORCE_MARGINS * pod.margin
+    return pod.overdrawn or seconds_bought(pod.share - pod.spent, _running_rate(pod)) >= enough
 
 
 class Purse:
@@ -56,7 +74,7 @@ class Purse:
         return seconds_bought(self._unspent, self._rate + more)
 
     def left(self, pod: PodView) -> float:
-        return seconds_bought(self._shares[pod.name] - pod.spent, pod.rate)
+        return seconds_bought(self._shares[pod.name] - pod.spent, _running_rate(pod))
 
     def working_time(self, pod: PodView) -> float:
         """The longest that it could work on, if no other pod were rented."""
@@ -83,9 +101,9 @@ class Purse:
         for pod in self._pods:
             if pod.state in (PodState.DRAINING, PodState.PARKED) and pod.holds_work and self.free > _CRUMB:
                 # Fetching what is paid for comes before new work.
-                short = DRAIN_MARGINS * pod.margin - self.left(pod)
+                short = _RESTART_SECONDS + DRAIN_MARGINS * pod.margin - self.left(pod)
                 if short > pod.margin:
-                    grants.append(self._grant(pod, min(self.free, short * pod.rate / 3600)))
+                    grants.append(self._grant(pod, min(self.free, short * _running_rate(pod) / 3600)))
         for pod in sorted((pod for pod in self._active if pod.rate > 0), key=self.left):
             more = min(self.free, pod.spent + pod.rate * self.horizon(held_back) / 3600 - pod.share)
             if more > _LEAST_GRANT * max(pod.share - pod.spent, pod.rate * pod.margin / 3600):

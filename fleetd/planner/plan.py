@@ -124,12 +124,8 @@ def _verdict(snapshot: Snapshot, pod: PodView, purse: Purse) -> Retire | Abandon
     patience = spec.boot_timeout * (SILENT_BOOT_TIMEOUTS if pod.holds_work else 1)
     if pod.state in LINKED and pod.silent > patience:
         return Abandon(pod.name, f"it was lost: no answer on SSH for {duration(patience)}", Fault.LOST)
-    if pod.state in (PodState.DRAINING, PodState.PARKED) and left <= FORCE_MARGINS * pod.margin:
-        # A pod found past its share, after a time away, still gets one chance to be fetched.
-        was_parked = pod.rescued or pod.state == PodState.PARKED
-        chance = spec.boot_timeout if was_parked else (DRAIN_MARGINS - FORCE_MARGINS - 1) * pod.margin
-        if pod.in_state >= chance:
-            return Abandon(pod.name, "the budget ran out before it was drained")
+    if _is_out_of_money(snapshot, pod, purse):
+        return Abandon(pod.name, "the budget ran out before it was drained")
     if not pod.active:
         return None
     if snapshot.ending:
@@ -141,6 +137,18 @@ def _verdict(snapshot: Snapshot, pod: PodView, purse: Purse) -> Retire | Abandon
     if health.is_bad(snapshot, pod):
         return Retire(pod.name, f"{len(pod.failed)} different cells in a row failed on it", Fault.CELLS)
     return None
+
+
+def _is_out_of_money(snapshot: Snapshot, pod: PodView, purse: Purse) -> bool:
+    left = purse.left(pod)
+    if pod.state not in (PodState.DRAINING, PodState.PARKED) or left >= 1.5 * FORCE_MARGINS * pod.margin:
+        return False
+    if pod.overdrawn:
+        # The budget's limit has been passed already, so its results get one fair try.
+        return pod.in_state >= snapshot.spec.boot_timeout
+    if pod.state == PodState.PARKED:
+        return all(other.state == PodState.PARKED for other in snapshot.pods)
+    return left <= FORCE_MARGINS * pod.margin
 
 
 def _unneeded(snapshot: Snapshot) -> Iterator[Retire]:

@@ -18,8 +18,9 @@ post() {
             curl -fsS -m 20 -K - -A fleetd -H 'Content-Type: application/json' -d "$2" "$1" && return
     fi
     if have wget; then
-        if have timeout; then bound="timeout 25"; else bound=; fi
-        $bound wget -q -O - -T 20 -U fleetd --header "Authorization: Bearer $RUNPOD_API_KEY" \
+        # Some builds of busybox crash on -T.
+        if have timeout; then wget="timeout 20 wget"; else wget="wget -T 20"; fi
+        $wget -q -O - -U fleetd --header "Authorization: Bearer $RUNPOD_API_KEY" \
             --header 'Content-Type: application/json' --post-data "$2" "$1" && return
     fi
     python=$(command -v python3 || command -v python) || return 1

@@ -43,7 +43,8 @@ family() {
         return 0
     fi
     found=$(
-        grep -lsF "FLEETD_TAG=${nonce:?}/$1" /proc/[0-9]*/environ
+        # Not -F, with which busybox stops at the first NUL.
+        grep -ls "FLEETD_TAG=${nonce:?}/$1" /proc/[0-9]*/environ
         [ -z "$2" ] || grep -lsE "\) [^Z] [0-9]+ [0-9]+ $2 " /proc/[0-9]*/stat
         [ -z "$3" ] || for entry in /proc/[0-9]*; do
             # shellcheck disable=SC3013

@@ -65,6 +65,7 @@ class Pod(SQLModel, table=True):
     metered_at: float
     share: float = 0  # the most that it may cost
     margin: float = 0  # seconds; see the planner's Purse
+    stops_at: float | None = None  # the latest moment at which it was told to stop its own bill
     created_at: float
     seen_at: float | None = None  # in a listing, last
     ready_at: float | None = None

@@ -50,7 +50,7 @@ def upgrade() -> None:
         *_required(sa.Integer, "round passed"),
         *_required(sa.Boolean, "rescued"),
         *_required(sa.Float, "rate spent metered_at share margin created_at"),
-        *_optional(sa.Float, "seen_at ready_at gone_at"),
+        *_optional(sa.Float, "stops_at seen_at ready_at gone_at"),
     )
     op.create_table(
         "attempt",

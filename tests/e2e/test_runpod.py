@@ -18,7 +18,9 @@ def test_a_grid_with_stock_for_three_of_five_pods(user, cloud):
     cloud.gpus[0].stock, cloud.page_size = 3, 2
     theirs = cloud.add_pod("fleetd-notebook")
     verified_at_create = []
-    cloud.on_create = lambda _: verified_at_create.append(len(list(user.project.glob("results/g/cells/*/manifest.json"))))
+    cloud.on_create = lambda _: verified_at_create.append(
+        len(list(user.project.glob("results/g/cells/*/manifest.json")))
+    )
     user.env["HF_TOKEN"] = SECRET
     run = gated(f'echo "token $HF_TOKEN"; env >"$FLEETD_OUT/env.txt"; {COUNTED}', after=1)
     paid_grid(user, 14, run, {"max": 5}, estimate="100 * n", secrets=["HF_TOKEN"], outputs=["metrics.json"])
@@ -52,8 +54,8 @@ def test_commands_see_the_images_env_and_setups_exports(user, cloud, image):
     (user.project / "tool.sh").write_text("echo shipped")
     paid_grid(
         user,
-        run='printf "%s\\n" "$FROM_THE_IMAGE" "$MADE" "$A" "$FLEETD_GPUS" "${RUNPOD_API_KEY-none}" "$(sh tool.sh)" "$(cat)"'
-        ' >"$FLEETD_OUT/seen.txt"; [ "$n" = 1 ] || sleep 60',
+        run='printf "%s\\n" "$FROM_THE_IMAGE" "$MADE" "$A" "$FLEETD_GPUS" "${RUNPOD_API_KEY-none}"'
+        ' "$(sh tool.sh)" "$(cat)" >"$FLEETD_OUT/seen.txt"; [ "$n" = 1 ] || sleep 60',
         pods={"image": image},
         files=["tool.sh"],
         env={"A": "b c"},
@@ -77,7 +79,7 @@ def test_nothing_is_rented_without_consent_a_key_or_a_budget(user, cloud):
     user.grid(pods={"provider": "runpod"})
     assert "needs a budget" in user.submit(code=2).stderr
     paid_grid(user, pods={"gpu": "A41"})
-    assert 'grid.yaml:' in (message := user.submit(code=2).stderr) and 'did you mean "A40"' in message
+    assert "grid.yaml:" in (message := user.submit(code=2).stderr) and 'did you mean "A40"' in message
     paid_grid(user)
     user.env["RUNPOD_API_KEY"] = "rpa_expired_long_ago"
     assert "RUNPOD_API_KEY" in (message := user.submit(code=2).stderr) and "rpa_expired" not in message

@@ -111,6 +111,7 @@ class SimProvider(Provider):
         await anyio.sleep(cloud.random.uniform(0.05, 0.5))
         cloud.calls[name] += 1
         if cloud.history.now() < cloud.down_until or cloud.hit("api_error"):
+            cloud.history.lost_touch()
             raise (lost if cloud.random.random() < 0.3 else Unavailable)("the cloud answered 503")
         if self._key not in cloud.keys:
             raise BadKey("the cloud answered 401")
@@ -120,6 +121,7 @@ class SimProvider(Provider):
         self._life.step()
         await anyio.sleep(cloud.random.uniform(0.05, 0.5))
         if cloud.hit("lost_reply"):
+            cloud.history.lost_touch(25)
             await anyio.sleep(cloud.random.choice([0, 0, 25]))
             raise lost("the cloud did not answer")
         return reply
@@ -245,6 +247,7 @@ class SimLink:
     async def send(self, orders):
         def obey(pod):
             if orders.timers:
+                pod.starting = False
                 pod.timers = tuple(pod.clock + math.floor(seconds) for seconds in orders.timers)
             for step in orders.forget:
                 self._cloud.history.check_forget(pod, step)

@@ -1,6 +1,7 @@
 """One history: the real daemon, planner and store against a fake cloud, with the promises checked throughout."""
 
 import json
+import math
 import random
 import shutil
 import sqlite3
@@ -90,7 +91,7 @@ class History:
         self.naps = self.crashes = 0
         self._slept, self._verified = 0.0, {}
         self.fleet = self._life = self._scope = None
-        self._away = 0.0
+        self._away = self._in_touch_at = 0.0
         self._loop = VirtualLoop()
         self.cloud = Cloud(self)
         self.cloud.pods += [
@@ -110,6 +111,14 @@ class History:
         """The laptop sleeps: the wall clock jumps, the daemon's timers don't, and its links are dead."""
         self._slept += seconds
         self.naps += 1
+        self.lost_touch()
+        self.cloud.advance()
+
+    def lost_touch(self, seconds=0):
+        self._in_touch_at = max(self._in_touch_at, self.now() + seconds + 10)
+
+    def out_of_touch(self):
+        return self.now() < self._in_touch_at
 
     def kill(self, away=1):
         self._away = away
@@ -248,7 +257,9 @@ class History:
         for other in self.cloud.pods:
             # A pod that is behind in time may have ended the cell already.
             running = other is not pod and other.current and other.clock >= pod.clock
-            require(not running or other.spool.get(other.current[0], {}).get("cell") != cell, "a cell ran twice at once")
+            require(
+                not running or other.spool.get(other.current[0], {}).get("cell") != cell, "a cell ran twice at once"
+            )
 
     def _unfetched(self, pod, step):
         if not pod.markers[step].passed or self.corrupted[step] >= 5:
@@ -256,12 +267,15 @@ class History:
         return self.query("select state from attempt where id = ?", int(step))[0][0] not in ("done", "failed")
 
     def check_forget(self, pod, step):
-        require(step not in pod.results or not self._unfetched(pod, step), "promise 4: a result was deleted unfetched")
+        ((state,),) = self.query("select state from attempt where id = ?", int(step))
+        require(state not in ("waiting", "running", "ended"), "promise 4: an attempt's files were deleted unfetched")
 
     def check_terminate(self, pod):
         require(pod.order, "promise 6: another's pod was terminated")
         if any(self._unfetched(pod, step) for step in pod.results):
-            ((reason, spent, share, margin),) = self.query("select reason, spent, share, margin from pod where name = ?", pod.name)
+            ((reason, spent, share, margin),) = self.query(
+                "select reason, spent, share, margin from pod where name = ?", pod.name
+            )
             lost = pod.cut_until - pod.cut_since >= self.spec.boot_timeout
             broke = spent + 2 * margin * pod.rate / 3600 >= share
             require(lost or broke or "--force" in reason, f"promise 4: terminated with results on it: {reason}")
@@ -276,13 +290,18 @@ class History:
 
     def _check_end(self):
         require(not self.cloud.live, "promise 2: the run has ended, and a pod still bills")
-        excused = sum(pod.excused for pod in self.cloud.ours)
-        require(self.ledger - excused <= self.spec.budget, f"promise 5: {self.ledger:.4f} of {self.spec.budget:.4f} spent")
+        shares = dict(self.query("select name, share from pod"))
+        owed = sum(
+            min(pod.cost - pod.storage, shares[pod.name] if pod.excused else math.inf) for pod in self.cloud.ours
+        )
+        require(owed <= self.spec.budget + 1e-9, f"promise 5: {self.ledger:.4f} of {self.spec.budget:.4f} spent")
         for cell, folder, metrics in self.query("select id, folder, metrics from cell where state = 'done'"):
             require(self._stored(folder) == self._verified[cell], "promise 3: a verified result changed")
             require(json.loads(metrics) == json.loads(self._verified[cell]), "promise 3: the table is not the result")
         require(not Path(self.spec.results, "replaced").exists(), "promise 3: a result was stored twice")
-        require(not self.query("select 1 from attempt where state in ('waiting', 'running', 'ended')"), "an open attempt")
+        require(
+            not self.query("select 1 from attempt where state in ('waiting', 'running', 'ended')"), "an open attempt"
+        )
         require(not self.count("running") and (self.state == "over_budget" or not self.count("queued")), "an open cell")
         require((self.state == "done") == (self.count("done") == len(self.cells)), "the run's state is not its cells'")
 

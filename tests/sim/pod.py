@@ -18,7 +18,8 @@ class SimPod:
     def __init__(self, cloud, pod_id, name, rate, now, order=None):
         self.cloud, self.id, self.name, self.rate, self.order = cloud, pod_id, name, rate, order
         self.created = self.clock = now
-        self.status, self.cost, self.excused = "running", 0.0, 0.0
+        self.status, self.cost, self.storage = "running", 0.0, 0.0
+        self.starting, self.excused = True, False
         self.up_at = self.dies_at = self.restarts_at = math.inf
         self.listed_at, self.unlisted_at = now, math.inf
         self.deadline = now + order.share if order else math.inf
@@ -75,11 +76,11 @@ class SimPod:
 
     def _bill(self, moment):
         rate = {"running": self.rate, "stopped": self.cloud.storage_rate, "gone": 0}[self.status]
-        # The promise's limit: a pod that has not started has no watchdog, and a parked one pays for its disk.
         if self.status == "stopped":
-            self.excused += rate * max(0, moment - self.clock) / 3600
-        elif not self.boots:
-            self.excused += rate * max(0, min(moment, self.up_at + 1) - max(self.clock, self.deadline)) / 3600
+            self.storage += rate * max(0, moment - self.clock) / 3600
+        elif self.status == "running" and self.starting and self.cloud.history.out_of_touch():
+            # The promise's limit: while the daemon can't act, nothing holds a starting pod to its share.
+            self.excused |= self.boots > 0 or min(moment, self.up_at) > self.deadline
         self.cost += rate * max(0, moment - self.clock) / 3600
         self.clock = max(self.clock, moment)
 
@@ -94,7 +95,7 @@ class SimPod:
         self.unlisted_at = self.clock + self.cloud.listing_lag()
 
     def resume(self, boot_seconds):
-        self.status, self.up_at = "running", self.clock + boot_seconds
+        self.status, self.up_at, self.starting = "running", self.clock + boot_seconds, True
         self.timers = (self.up_at + self.order.lease, self.up_at + max(self.parked_left, self.order.grace))
 
     def _begin(self, step, outcome):

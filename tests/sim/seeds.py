@@ -97,7 +97,9 @@ def _check_progress(history, mishaps):
     if easy and not any(mishap == "cancel" for _, mishap, _ in mishaps):
         blind = history.state == "over_budget" and not history.cloud.bills
         require(history.state == "done" or blind, f"a grid that could finish ended as {history.state}")
-    require(history.spend >= 0.98 * history.ledger - 0.01, f"spend is {history.spend:.3f}, the bill {history.ledger:.3f}")
+    require(
+        history.spend >= 0.98 * history.ledger - 0.01, f"spend is {history.spend:.3f}, the bill {history.ledger:.3f}"
+    )
 
 
 def _tell(history, mishaps):
@@ -106,7 +108,7 @@ def _tell(history, mishaps):
         print(f"{at - 1_000_000:9.1f} {(pod or '')[-8:]:8} {kind}: {text}")
     for pod in history.cloud.pods[2:]:
         row = history.query("select state, spent, share, margin from pod where name = ?", pod.name)
-        print(pod.name, pod.status, f"cost {pod.cost:.4f}, excused {pod.excused:.4f}, parks {pod.can_park}", *row)
+        print(pod.name, pod.status, f"cost {pod.cost:.4f}, excused {pod.excused}, parks {pod.can_park}", *row)
 
 
 def _try(seed):

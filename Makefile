@@ -1,0 +1,30 @@
+PYTHON ?= python3
+
+.PHONY: demo test lint
+
+demo: .venv/demo.stamp
+	@home=$$(mktemp -d) && export FLEETD_HOME="$$home" && \
+	trap '.venv/bin/fleetd reap --all --yes >/dev/null 2>&1; .venv/bin/fleetd stop 2>/dev/null; rm -rf "$$home"' EXIT && \
+	unset RUNPOD_API_KEY && .venv/bin/fleetd submit configs/demo/grid.yaml --rerun
+
+# The end-to-end tests mostly wait, so there are more workers than cores.
+test: .venv/test.stamp
+	.venv/bin/pytest -n 4 --dist worksteal
+
+lint: .venv/lint.stamp
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+	shellcheck -x fleetd/remote/*.sh .ci/run
+
+.venv/bin/python:
+	$(PYTHON) -m venv .venv
+
+.venv/demo.stamp: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/%.stamp: pyproject.toml | .venv/bin/python
+	.venv/bin/python -m pip install --quiet --editable '.[$*]'
+	touch $@

@@ -1,0 +1,113 @@
+"""The `ssh` provider, against stock OpenSSH servers."""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from fleetd.shared.ssh import ensure_key
+from tests.standins.host import Host
+from tests.user import SCORE
+from tests.waiting import wait_for
+
+GATED = f"until [ -e /tmp/gate ]; do sleep 0.05; done; {SCORE}"
+
+
+@pytest.fixture
+def add_host(user, boxes, tmp_path):
+    ssh = Path(user.env["HOME"], ".ssh")
+    ssh.mkdir()
+    hosts = []
+
+    def add(**options):
+        hosts.append(Host(tmp_path / f"host{len(hosts)}", ensure_key(ssh / "lab"), **options))
+        with (ssh / "known_hosts").open("a") as known:
+            known.write(hosts[-1].known_host)
+        return hosts[-1]
+
+    yield add
+    for host in hosts:
+        host.stop()
+
+
+def use(user, *hosts):
+    names = [f"root@127.0.0.1:{host.port}" for host in hosts]
+    user.configure(lab={"kind": "ssh", "hosts": names, "identity_file": "~/.ssh/lab"})
+
+
+def test_one_pod_for_each_gpu_and_only_its_own_is_cleaned_up(user, add_host):
+    hosts = [add_host(gpus=2), add_host(gpus=1, image="busybox")]
+    use(user, *hosts)
+    hosts[0].path("/root/thesis.tex").write_text("mine")
+    user.grid(
+        6, f'{GATED}; echo "$CUDA_VISIBLE_DEVICES" >"$FLEETD_OUT/card"', setup="sleep 1000 &", pods={"provider": "lab"}
+    )
+    user.submit("--detach")
+    assert user.until(lambda status: status["cells"]["running"] == 3)["pods"]["live"] == 3
+    for host in hosts:
+        host.path("/tmp/gate").touch()
+    user("wait")
+    assert user.scores() == [2, 4, 6, 8, 10, 12]
+    assert {Path(row["dir"], "card").read_text() for row in user.results()} == {"0\n", "1\n"}
+    assert hosts[0].path("/root/thesis.tex").read_text() == "mine"
+    for host in hosts:
+        assert not host.path("/root/.fleetd").exists()
+        assert [command for command in host.commands() if "sleep" in command or ".fleetd" in command] == []
+
+
+def test_aliases_proxyjump_and_the_agent(user, add_host, tmp_path):
+    host, ssh = add_host(), Path(user.env["HOME"], ".ssh")
+    # Seen from the jump host, the target is its own port 22.
+    (ssh / "config").write_text(
+        f"Host gate\n HostName 127.0.0.1\n Port {host.port}\n User root\n"
+        "Host gpu1\n HostName 127.0.0.1\n User root\n ProxyJump gate\n"
+    )
+    with (ssh / "known_hosts").open("a") as known:
+        known.write(f"127.0.0.1 {host.host_key}\n")
+    user.env["SSH_AUTH_SOCK"] = str(tmp_path / "agent")
+    with subprocess.Popen(["ssh-agent", "-D", "-a", tmp_path / "agent"], stdout=subprocess.DEVNULL) as agent:
+        try:
+            wait_for((tmp_path / "agent").exists)
+            subprocess.run(["ssh-add", "-q", ssh / "lab"], env=user.env, check=True)
+            (ssh / "lab").unlink()
+            user.configure(lab={"kind": "ssh", "hosts": ["gpu1"]})
+            user.grid()
+            user.submit("--provider", "lab")
+        finally:
+            agent.kill()
+    assert user.scores() == [2, 4]
+
+
+def test_an_unknown_host_key_is_refused(user, add_host):
+    use(user, add_host())
+    Path(user.env["HOME"], ".ssh/known_hosts").write_text("")
+    user.grid()
+    assert "host key" in user.submit("--provider", "lab", code=2).stderr
+
+
+def test_a_host_that_dies_gives_its_cells_to_the_other(user, add_host):
+    doomed, other = add_host(), add_host()
+    use(user, doomed, other)
+    user.grid(4, GATED, pods={"provider": "lab", "boot_timeout": "3s"}, retries=0)
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"] == 2)
+    doomed.stop()
+    other.path("/tmp/gate").touch()
+    user("wait")
+    assert user.scores() == [2, 4, 6, 8]
+
+
+def test_any_login_shell_and_hundreds_of_cells_under_sshds_defaults(user, add_host):
+    host = add_host()
+    # A shell that takes one plain command, and nothing of sh's syntax.
+    host.path("/bin/plain").write_text(
+        '#!/bin/sh\necho hello\ncase $2 in *[\\;\\&\\|\\$]*) exit 99 ;; esac\neval "$2"\n'
+    )
+    host.path("/bin/plain").chmod(0o755)
+    passwd = host.path("/etc/passwd")
+    passwd.write_text(passwd.read_text().replace("/root:/bin/bash", "/root:/bin/plain"))
+    use(user, host)
+    user.grid(200, pods={"provider": "lab"})
+    user.submit()
+    assert user.scores() == list(range(2, 402, 2))
+    assert "link lost" not in user.home.log.read_text()

@@ -1,0 +1,64 @@
+"""The simulation can fail: each promise is broken on purpose, and some seed must catch it."""
+
+import inspect
+import sys
+import textwrap
+
+import pytest
+
+from fleetd.daemon import collect, conductor, reconcile, run, session, supervisor
+from fleetd.planner import money
+from fleetd.results import outputs
+from tests.sim.history import Broken
+from tests.sim.seeds import play
+
+MUTANTS = {
+    "no commit before the create call": (1, conductor.Conductor._rent, "run.commit()", "run.store._session.rollback()"),
+    "an unclear create is taken as refused": (2, supervisor.Supervisor._create, "except Unclear", "except ()"),
+    "one listing without a new pod closes it": (2, reconcile.miss, "asked_at >= pod.settled_at", "True"),
+    "a failed terminate is taken as done": (
+        2,
+        supervisor.Supervisor._release,
+        "self._failed_releases += 1",
+        "pod.vanished = True",
+    ),
+    "checksums are not compared": (
+        3,
+        collect.Collector._fetch,
+        "copies[attempt.step].digests == sums.get(attempt.step)",
+        "True",
+    ),
+    "exit 0 is enough": (3, outputs._matches, "_filled(out, pattern)):", "_filled(out, pattern)) and False:"),
+    "a retired pod is not drained": (4, run.LiveRun.retire, "if not pod.attempts:", "if True:"),
+    "unfetched results are forgotten": (
+        4,
+        session.Session._orders,
+        "self._on_pod - pod.attempts.keys()",
+        "self._on_pod",
+    ),
+    "pods are not told their share": (
+        5,
+        session.Session._timers,
+        "return run.spec.lease, share",
+        "return run.spec.lease, 1e6",
+    ),
+    "shares are not held in escrow": (5, money.Purse.__init__, "max(pod.share, pod.spent)", "0"),
+}
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_broken_promise_is_caught(name, monkeypatch):
+    promise, function, old, new = MUTANTS[name]
+    source = textwrap.dedent(inspect.getsource(function))
+    assert old in source
+    scope = {}
+    exec(source.replace(old, new), vars(sys.modules[function.__module__]), scope)
+    monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
+    for seed in range(300):
+        try:
+            play(seed)
+        except Broken as broken:
+            if f"promise {promise}" in str(broken):
+                print(f"seed {seed}: {broken}")
+                return
+    pytest.fail("no seed caught it")

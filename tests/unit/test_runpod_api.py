@@ -1,0 +1,124 @@
+"""The RunPod provider against the stand-in's API: each kind of answer must lead to the right reaction."""
+
+import time
+
+import pytest
+
+from fleetd.providers.runpod import RunPod
+from fleetd.remote import script
+from fleetd.shared.errors import BadKey, NoFunds, Refused, SoldOut, Unavailable, Unclear
+from fleetd.shared.offers import Order
+from fleetd.shared.spec import Needs, ProviderSettings
+from tests.standins.runpod import KEY, Fault, problem
+
+pytestmark = pytest.mark.anyio
+NEEDS = Needs(gpu=("A40",), image="an/image", min_cuda="12.4", min_ram=32)
+
+
+@pytest.fixture
+async def provider(api):
+    provider = RunPod(ProviderSettings(name="runpod", kind="runpod", api_url=api.url), KEY, script("boot.sh"))
+    yield provider
+    await provider.close()
+
+
+async def rent(provider):
+    (offer,) = await provider.offers(NEEDS)
+    return await provider.rent(Order("fleetd-00000000-00000001", offer, NEEDS, "ssh-ed25519 AAAA", 600, 600, 3600, 60))
+
+
+async def test_offers_are_priced_for_the_pod_and_sorted(provider):
+    offers = await provider.offers(Needs(min_vram=80, min_gpus=1, max_gpus=2, max_price=3))
+    assert [(offer.label, offer.price) for offer in offers] == [("2x A40", 0.88), ("2x L40S", 1.72), ("H100 SXM", 2.99)]
+
+
+async def test_a_pods_rate_is_its_own_price_plus_its_disks(provider, api):
+    api.markup = 2
+    assert (await rent(provider)).rate == pytest.approx(api.ours[0].rate)
+    assert api.ours[0].body["env"]["PUBLIC_KEY"] == "ssh-ed25519 AAAA"
+
+
+async def test_every_page_is_read(provider, api):
+    api.page_size = 2
+    names = [api.add_pod(f"pod{n}").name for n in range(5)]
+    assert [pod.name for pod in await provider.pods([])] == names
+
+
+async def test_a_pod_missing_from_the_list_is_asked_for_by_id(provider, api):
+    pod = await rent(provider)
+    api.faults.append(Fault("GET /v2/pods", 200, {"pods": []}))
+    assert [each.id for each in await provider.pods([pod.id])] == [pod.id]
+    assert (await provider.release(pod.id), await provider.release(pod.id)) == (True, False)
+    assert await provider.pods([pod.id]) == []
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "error", "words"),
+    [
+        (200, "<html>Maintenance</html>", Unavailable, "not from its API"),
+        (200, {"error": "x"}, Unavailable, "200"),
+        (200, {"pods": None}, Unavailable, "200"),
+        (200, {"pods": [{}]}, Unavailable, "200"),
+        (200, {"pods": [], "pagination": {"hasNextPage": True, "nextCursor": None}}, Unavailable, "200"),
+        (404, None, Unavailable, "404"),
+        (410, None, Unavailable, "retired"),
+        (502, "<html>Bad gateway</html>", Unavailable, "502"),
+        (None, None, Unavailable, "did not answer"),
+        (401, problem(401, f"the key {KEY} has expired")[1], BadKey, "the key *** has expired"),
+        (403, None, BadKey, "RUNPOD_API_KEY"),
+    ],
+)
+async def test_a_broken_listing_is_never_an_empty_one(provider, api, status, body, error, words):
+    api.faults.append(Fault("GET /v2/pods", status, body))
+    with pytest.raises(error) as raised:
+        await provider.pods([])
+    assert words in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "error"),
+    [
+        (500, None, Unclear),
+        (None, None, Unclear),
+        (201, "<html>", Unclear),
+        (429, None, Unavailable),
+        (402, None, NoFunds),
+        (400, problem(400, "There are no longer any instances available")[1], SoldOut),
+        (422, None, Refused),
+    ],
+)
+async def test_a_create_is_never_repeated_blind(provider, api, status, body, error):
+    api.faults.append(Fault("POST /v2/pods", status, body))
+    with pytest.raises(error):
+        await rent(provider)
+    assert api.count("POST /v2/pods") == 1
+
+
+@pytest.mark.parametrize("status", [401, 403, 500])
+async def test_a_refused_terminate_is_not_a_deletion(provider, api, status):
+    api.faults.append(Fault("DELETE .*", status))
+    with pytest.raises((BadKey, Unavailable)):
+        await provider.release((await rent(provider)).id)
+
+
+async def test_retry_after_is_honoured(provider, api):
+    api.faults.append(Fault("GET /v2/pods", 429, headers={"Retry-After": 1}))
+    with pytest.raises(Unavailable, match="rate limiting"):
+        await provider.pods([])
+    await provider.pods([])
+    assert api.calls[1][0] - api.calls[0][0] >= 1
+
+
+async def test_a_long_rate_limit_sends_nothing(provider, api):
+    api.faults.append(Fault("GET /v2/pods", 200, {"pods": []}, headers={"RateLimit": '"hour";r=0;t=900'}))
+    await provider.pods([])
+    with pytest.raises(Unavailable):
+        await provider.pods([])
+    assert (len(api.calls), provider.pace) == (1, pytest.approx(900, abs=60))
+
+
+async def test_it_goes_on_without_a_mount_and_trusts_no_provider_timer(provider, api):
+    api.takes_mounts = False
+    await rent(provider)
+    env = api.ours[0].body["env"]
+    assert (env["FLEETD_CAN_PARK"], int(env["FLEETD_DEADLINE"])) == ("0", pytest.approx(time.time() + 3600, abs=60))
