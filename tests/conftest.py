@@ -29,7 +29,7 @@ def user(tmp_path):
     yield user
     user.leave()
     log = user.home.log.read_text() if user.home.log.exists() else ""
-    assert "Traceback" not in log or getattr(user, "expects_trouble", False), log[-3000:]
+    assert "Traceback" not in log, log[-3000:]
 
 
 @pytest.fixture

@@ -103,10 +103,13 @@ class Client:
             with lock:
                 self._start(lock)
             return
+        self._stack.enter_context(lock)
+        self.do_without(locked=True)
+
+    def do_without(self, *, locked: bool = False) -> None:
         from fleetd.daemon.passive import passive_desk
 
-        self._stack.enter_context(lock)
-        self._passive = self._stack.enter_context(passive_desk(self.home, say))
+        self._passive = self._stack.enter_context(passive_desk(self.home, say, locked=locked))
 
     def _start(self, lock: IO[bytes]) -> None:
         environ = without_keys(os.environ)

@@ -17,6 +17,15 @@ def short(pod: str) -> str:
     return pod.rpartition("-")[2]
 
 
+def _rounded(seconds: float) -> float:
+    return round(seconds / 60) * 60 if seconds > 600 else max(1, round(seconds))
+
+
+def _doing(pod: Json) -> str:
+    part = "" if pod["progress"] is None else f"{pod['progress']:.0%}"
+    return " ".join(filter(None, (part, pod["note"], pod["cell"])))
+
+
 def progress(status: Json) -> str:
     cells = status["cells"]
     parts = [f"{cells['done']}/{cells['total']} done"]
@@ -27,7 +36,13 @@ def progress(status: Json) -> str:
         parts.append(f"{dollars(status['spend'])} of {dollars(status['budget'])}")
         parts += [f"{dollars(status['burn_rate'])}/h"] * status["_live"]
     if status["_live"] and status["eta_seconds"]:
-        parts.append(f"about {duration(max(1, round(status['eta_seconds'])))} left")
+        low, middle, high = (
+            duration(_rounded(each)) for each in sorted([status["eta_seconds"], *status["eta_interval"]])
+        )
+        parts.append(f"about {middle} left" + f" ({low} to {high})" * (low != high))
+        if status["_paid"]:
+            low, high = map(dollars, status["projected_cost_interval"])
+            parts.append(f"about {dollars(status['projected_cost'])} in all" + f" ({low} to {high})" * (low != high))
     return ", ".join(parts)
 
 
@@ -39,7 +54,7 @@ def pod_table(status: Json, most: int | None = None) -> str:
             pod["gpu"],
             f"{dollars(pod['rate'])}/h",
             pod["state"],
-            pod["note"] or pod["cell"] or "",
+            _doing(pod),
         ]
         for pod in pods[:most]
     ]
@@ -86,6 +101,7 @@ def _leading_metrics(rows: Sequence[Json]) -> list[str]:
 def result_table(rows: Sequence[Json]) -> tuple[str, int]:
     """The table, and the number of metrics that did not fit in it."""
     names = _leading_metrics(rows)
+    rows = [row | {"cost": dollars(row["cost"]) if row["cost"] >= 0.0001 else None} for row in rows]
     order = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     hidden = {"attempts", "id", "error"} | (set() if any(row["cost"] for row in rows) else {"cost"})

@@ -86,7 +86,7 @@ def _drill(findings: _Findings, home: Home, settings: ProviderSettings, *, yes: 
         Path(folder, "doctor.yaml").write_text(json.dumps(grid))
         with propose(home, Path(folder, "doctor.yaml"), Choices(), strict=True) as proposal:
             proposal.work_out(Choices(rerun=True))
-            if not (offer := proposal.best) or not offer.in_stock:
+            if not (offer := next((offer for offer in proposal.offers[0] if offer.in_stock), None)):
                 raise UserError(f"{settings.name} has nothing in stock for the live check. Try again later.")
             budget = round(offer.rate * _DRILL_HOURS, 2) or 0.01
             proposal.spec = proposal.spec.model_copy(update={"drill": True, "budget": budget})

@@ -13,7 +13,7 @@ from typer import Argument, Option
 from fleetd import __version__
 from fleetd.cli.client import DaemonTrouble
 from fleetd.cli.terminal import say, show
-from fleetd.grid.units import parse_dollars, parse_size
+from fleetd.grid.units import parse_dollars, parse_parameters, parse_size
 from fleetd.shared.errors import UserError
 
 if TYPE_CHECKING:
@@ -41,6 +41,15 @@ class Format(StrEnum):
     CSV = "csv"
     JSON = "json"
     MD = "md"
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP8 = "fp8"
+    INT8 = "int8"
+    INT4 = "int4"
 
 
 Grid = Annotated[Path, Argument(help="The grid file.", show_default=False)]
@@ -201,16 +210,24 @@ def pods(json: Json = False) -> None:
 @app.command()
 def gpus(
     provider: Provider = None,
-    count: Annotated[int, Option(min=1, max=16, help="Cards in a pod.")] = 1,
+    count: Annotated[int | None, Option(min=1, max=16, help="Cards in a pod. Without it, the fewest that do.")] = None,
     min_vram: Annotated[
         float | None,
         Option(parser=_parser(parse_size), metavar="SIZE", help="GPU memory in a pod, such as 48GB."),
     ] = None,
+    params: Annotated[
+        float | None, Option(parser=_parser(parse_parameters), metavar="COUNT", help="A model's size, such as 30B.")
+    ] = None,
+    precision: Annotated[
+        Precision, Option(help="Of the weights, for --params.", case_sensitive=False)
+    ] = Precision.BF16,
     json: Json = False,
 ) -> None:
-    """List live prices and stock."""
+    """List live prices and stock, the best buy first."""
     from fleetd.cli import shop
 
+    if params:
+        min_vram = max(min_vram or 0, shop.memory_for(params, precision))
     _done(shop.gpus(provider, count, min_vram, json))
 
 
@@ -266,6 +283,9 @@ def main() -> None:
     except (UserError, DaemonTrouble) as error:
         say(f"fleetd: {error}")
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except UnicodeEncodeError as error:
+        say(f"fleetd: {error.object!a} is not possible as a path in this locale. Set LANG=C.UTF-8.")
+        sys.exit(2)
     except OSError as error:
         if error.errno is None:
             raise

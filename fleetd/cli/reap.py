@@ -4,7 +4,6 @@ import os
 from collections.abc import Sequence
 
 from fleetd.cli.client import Client, DaemonTrouble
-from fleetd.cli.service import end_daemon
 from fleetd.cli.terminal import Json, columns, confirm, say, show, show_json
 from fleetd.grid.config import load_config, provider_key
 from fleetd.shared.errors import UserError
@@ -32,8 +31,8 @@ class _Providers:
         try:
             reply: Json = self._client.call("survey", peek=peek, **self.access)
         except DaemonTrouble as trouble:
-            say(f"{trouble}\nIt can look after no pod like that, so it is being stopped.")
-            end_daemon(self._client.home)
+            say(f"{trouble}\nGoing on without it.")
+            self._client.do_without()
             reply = self._client.call("survey", peek=peek, **self.access)
         reply["unasked"] = [
             f"{name} was not asked, because {variable} is not set."
@@ -61,7 +60,7 @@ def _table(pods: Sequence[Json]) -> str:
 
 
 def _verdict(survey: Json) -> None:
-    for line in [*survey["problems"], *survey["unasked"]]:
+    for line in [*survey["problems"], *survey["notes"], *survey["unasked"]]:
         say(line)
     billing = [pod for pod in survey["pods"] if pod["paid"]]
     if billing:
@@ -97,7 +96,7 @@ def reap(words: Sequence[str], *, everything: bool, any_home: bool, force: bool,
         providers = _Providers(client)
         survey = providers.survey(peek=True)
         cancel = survey["live"] if (everything or any_home) and not words else []
-        kinds = {"finished", "orphan", *["working"] * bool(cancel), *["other home"] * any_home}
+        kinds = {"finished", "orphan", *["working"] * (everything or any_home), *["other home"] * any_home}
         chosen = [_named(word, survey["pods"], any_home=any_home) for word in words]
         chosen = chosen or [pod for pod in survey["pods"] if pod["kind"] in kinds]
         if chosen:

@@ -37,6 +37,8 @@ def serve(lock_fd: int | None) -> int:
         raise UserError(f"a daemon already serves {home.path} (pid {lock}). `fleetd stop` ends it.")
     os.set_inheritable(lock.fileno(), False)
 
+    # The planner's matrices are small, and idle BLAS threads would spin.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     import anyio
     import structlog
 

@@ -1,5 +1,6 @@
 """Asks a provider what it has, before anything is rented."""
 
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ from fleetd.shared.spec import Needs, ProviderSettings
 from fleetd.shared.tasks import Backoff
 from fleetd.shared.text import dollars, suggestion
 
+BYTES_A_PARAMETER = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "int4": 0.5}
 _PATIENCE_SECONDS = 15
+_LARGE_GB = 160  # above this, pods of up to eight cards are looked at
 
 
 @dataclass(frozen=True)
@@ -79,11 +82,28 @@ def offer_json(offer: Offer) -> dict[str, Any]:
     }
 
 
-def gpus(provider: str | None, count: int, min_vram: float | None, as_json: bool) -> int:
+def memory_for(parameters: float, precision: str) -> float:
+    """GB for inference: the weights, and a fifth again for the cache and activations."""
+    weights = parameters * BYTES_A_PARAMETER[precision] / 1e9
+    memory = math.ceil(weights * 1.2 + 1)
+    say(
+        f"At {precision} the weights take {weights:.0f} GB, so try min_vram: {memory}GB. Long contexts and training need more."
+    )
+    return memory
+
+
+def _ranked(offers: list[Offer]) -> list[Offer]:
+    """The fewest cards of each kind that would do; those in stock first, and the cheapest of those first."""
+    fewest = {(offer.gpu, offer.location): offer for offer in sorted(offers, key=lambda offer: -offer.gpus)}
+    return sorted(fewest.values(), key=lambda offer: (not offer.in_stock, offer.price, offer.gpus))
+
+
+def gpus(provider: str | None, count: int | None, min_vram: float | None, as_json: bool) -> int:
     home = Home.locate()
     config = load_config(home.config)
     chosen = [config.provider(provider)] if provider else list(config.providers.values())
-    needs = Needs(min_gpus=count if count > 1 else None, min_vram=min_vram)
+    most = count or (1 if not min_vram else 4 if min_vram <= _LARGE_GB else 8)
+    needs = Needs(min_gpus=count if count != 1 else None, max_gpus=most, min_vram=min_vram)
     found: list[tuple[str, Offer]] = []
     failed = False
     for settings in chosen:
@@ -95,7 +115,7 @@ def gpus(provider: str | None, count: int, min_vram: float | None, as_json: bool
             say(f"{settings.name}: {str(error).removesuffix(' Nothing was rented.')}")
             failed |= error.__cause__ is not None
             continue
-        found += [(settings.name, offer) for offer in shelf.offers]
+        found += [(settings.name, offer) for offer in _ranked(shelf.offers)]
         for note in shelf.notes:
             say(note)
     if as_json:

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from fleetd.cli import plans
 from fleetd.cli.client import Client
 from fleetd.cli.follow import Follower
 from fleetd.cli.proposal import Choices, Proposal, propose
@@ -18,9 +19,9 @@ def plan(path: Path, choices: Choices, as_json: bool) -> int:
     with propose(Home.locate(), path, choices, strict=False) as proposal:
         proposal.work_out(choices)
         if as_json:
-            show_json(proposal.json())
+            show_json(plans.as_json(proposal))
         else:
-            show(proposal.text())
+            show(plans.as_text(proposal))
     return 0
 
 
@@ -39,7 +40,7 @@ def submit(path: Path, choices: Choices, *, yes: bool, detach: bool) -> int:
             )
             if not reply:
                 proposal.work_out(choices)
-                say(proposal.text())
+                say(plans.as_text(proposal))
                 if proposal.todo and proposal.spec.provider.paid:
                     question = f"Rent pods, and spend up to {dollars(proposal.spec.budget or 0)}?"
                     confirm(question, yes=yes, refusal="nothing was rented")

@@ -3,28 +3,33 @@
 from collections.abc import Sequence
 
 from fleetd.daemon.pod import LiveAttempt, LivePod
-from fleetd.daemon.queue import as_work
+from fleetd.daemon.pool import LivePool
 from fleetd.daemon.run import LiveRun
+from fleetd.planner import progress
+from fleetd.planner.durations import Timing
 from fleetd.planner.health import MAX_LOSSES
-from fleetd.planner.model import Work
+from fleetd.planner.work import Work
 from fleetd.results.folder import cell_folder
-from fleetd.shared.link import Report, step_name
+from fleetd.shared.link import Marker, Report, step_name
 from fleetd.shared.spec import Result
 from fleetd.shared.states import AttemptState, CellState
 from fleetd.shared.text import count, describe, mask
 from fleetd.store.moves import move
 from fleetd.store.tables import Attempt, Cell
 
+_BEFORE_THE_CELL = ("prepare", "service", "halt", "restart")
 _NAMED = 10  # cells listed in one message
 
 
-def assign(run: LiveRun, pod: LivePod, slice_: Sequence[Work]) -> None:
-    cells = run.store.cells_by_key(work.key for work in slice_)
-    rows = [Attempt(cell_key=work.key, pod=pod.name, number=cells[work.key].attempts + 1) for work in slice_]
+def assign(run: LiveRun, pod: LivePod, slice_: Sequence[Work], *, probe: bool) -> None:
+    by_key = run.store.cells_by_key(run.keys[work.row] for work in slice_)
+    cells = [by_key[run.keys[work.row]] for work in slice_]
+    rows = [Attempt(cell_key=cell.key, pod=pod.name, number=cell.attempts + 1) for cell in cells]
     run.store.add(*rows)
-    run.queue.take(slice_)
-    for row, work in zip(rows, slice_, strict=True):
-        pod.attempts[step_name(row.id)] = LiveAttempt(step_name(row.id), row, cells[work.key], work)
+    run.queue.take(work.row for work in slice_)
+    for row, cell in zip(rows, cells, strict=True):
+        pod.attempts[step_name(row.id)] = LiveAttempt(step_name(row.id), row, cell, run.place(cell), probe)
+    pod.touch()
     pod.bell.ring()
 
 
@@ -37,35 +42,60 @@ def absorb(run: LiveRun, pod: LivePod, report: Report) -> bool:
     for step, marker in report.markers.items():
         if (attempt := pod.attempts.get(step)) is None or attempt.marker:
             continue
-        row, cell = attempt.row, attempt.cell
-        if row.state == AttemptState.WAITING:
-            move(row, AttemptState.RUNNING)
-            move(cell, CellState.RUNNING)
-            row.started_at = run.world.now() - max(0, report.now - marker.began)
-            cell.attempts = row.number
+        if attempt.row.state == AttemptState.WAITING or (attempt.preparing and not marker.preparing):
+            _begin(run, pod, attempt, marker, run.world.now() - max(0, report.now - marker.began))
             changed = True
-        if marker.ended is None:
-            continue
-        changed = True
-        if marker.cause == "halt":
-            give_back(run, pod, attempt)
-        elif marker.cause == "restart":
-            lose(run, pod, attempt, "its pod restarted", blamed=True)
-        else:
-            move(row, AttemptState.ENDED)
-            row.seconds, attempt.marker = round(max(0, marker.ended - marker.began), 2), marker
+        if marker.ended is not None:
+            _end(run, pod, attempt, marker, marker.ended - marker.began)
+            changed = True
+    if changed:
+        pod.touch()
+    if report.progress and (attempt := pod.attempts.get(report.progress[0])) and not attempt.preparing:
+        elapsed = run.world.now() - (attempt.row.started_at or run.world.now())
+        predicted = run.queue.work(attempt.place).weight if pod.pool.finished else 0
+        attempt.throughput.note(progress.read(*report.progress[1:]), elapsed, predicted)
     return changed
+
+
+def _begin(run: LiveRun, pod: LivePod, attempt: LiveAttempt, marker: Marker, at: float) -> None:
+    move(attempt.row, AttemptState.RUNNING)
+    move(attempt.cell, CellState.RUNNING)
+    attempt.row.started_at, attempt.cell.attempts, attempt.preparing = at, attempt.row.number, marker.preparing
+    group, standing = run.queue.work(attempt.place).group, pod.pool.standing
+    if marker.preparing or marker.cause in _BEFORE_THE_CELL or pod.row.prepared[-1:] == [group]:
+        return
+    if group not in pod.row.prepared and marker.prepared_in:
+        standing.prepares[group] = marker.prepared_in
+        standing.failed_prepares.pop(group, None)
+        pod.pool.save()
+    pod.row.prepared = [*(other for other in pod.row.prepared if other != group), group]
+
+
+def _end(run: LiveRun, pod: LivePod, attempt: LiveAttempt, marker: Marker, seconds: float) -> None:
+    if marker.cause == "halt":
+        give_back(run, pod, attempt)
+    elif marker.cause == "restart":
+        lose(run, pod, attempt, "its pod restarted", blamed=True)
+    else:
+        move(attempt.row, AttemptState.ENDED)
+        attempt.row.seconds, attempt.marker = round(max(0, seconds), 2), marker
 
 
 def _close(run: LiveRun, pod: LivePod, attempt: LiveAttempt, state: AttemptState) -> None:
     move(attempt.row, state)
     del pod.attempts[attempt.step]
+    pod.touch()
     run.table_bell.ring()
 
 
 def _requeue(run: LiveRun, cell: Cell) -> None:
+    place = run.place(cell)
     move(cell, CellState.QUEUED)
-    run.queue.put(as_work(cell))
+    if why := run.pools[run.queue.pool_of(place)].standing.halted.get(run.queue.work(place).group):
+        move(cell, CellState.FAILED)
+        cell.error = cell.error or why
+    else:
+        run.queue.put([place], cell.failed_on)
 
 
 def give_back(run: LiveRun, pod: LivePod, attempt: LiveAttempt) -> None:
@@ -74,11 +104,14 @@ def give_back(run: LiveRun, pod: LivePod, attempt: LiveAttempt) -> None:
     _requeue(run, attempt.cell)
 
 
-def lose(run: LiveRun, pod: LivePod, attempt: LiveAttempt, why: str, *, blamed: bool) -> None:
+def lose(
+    run: LiveRun, pod: LivePod, attempt: LiveAttempt, why: str, *, blamed: bool, folder: str | None = None
+) -> None:
     """The pod's failure costs no retry, but a cell that keeps taking pods with it is given up."""
     cell = attempt.cell
     _close(run, pod, attempt, AttemptState.LOST)
     cell.losses += blamed
+    cell.folder = folder or cell.folder
     if blamed and cell.losses >= MAX_LOSSES:
         cell.error = mask(
             f"given up after {cell.losses} attempts were lost; the last time, {why}", run.credentials.hidden
@@ -95,6 +128,15 @@ def write_off(run: LiveRun, pod: LivePod, why: str, *, blame: bool) -> None:
     if unfetched := pod.in_state_of(AttemptState.ENDED):
         names = "; ".join(describe(attempt.cell.params) for attempt in unfetched[:_NAMED])
         run.tell("warning", f"{count(len(unfetched), 'unfetched result')} given up, because {why}: {names}", pod)
+    if (unseen := [each for each in pod.attempts.values() if each not in unfetched]) and (
+        pod.doubt or pod.silent or pod.row.rescued
+    ):
+        names = "; ".join(describe(attempt.cell.params) for attempt in unseen[:_NAMED])
+        run.tell(
+            "warning",
+            f"{count(len(unseen), 'cell')} that may have finished unseen given up, because {why}: {names}",
+            pod,
+        )
     # A cell can take its pod down before its start is reported.
     suspects = [*pod.in_state_of(AttemptState.RUNNING), *pod.in_state_of(AttemptState.WAITING)][:1]
     for attempt in list(pod.attempts.values()):
@@ -115,34 +157,65 @@ def succeed(run: LiveRun, pod: LivePod, attempt: LiveAttempt, result: Result) ->
     _close(run, pod, attempt, AttemptState.DONE)
     move(cell, CellState.DONE)
     cell.folder, cell.seconds, cell.cost = result.folder, result.seconds, result.cost
-    cell.metrics, cell.error = result.metrics, None
-    run.queue.learn(attempt.work, result.seconds)
+    cell.metrics, cell.error, cell.gpu, cell.pod = result.metrics, None, pod.offer.label, pod.name
+    run.learn(Timing(attempt.place, result.seconds, cell.gpu, cell.pod))
     pod.row.passed += 1
-    pod.row.streak, pod.failed, pod.troubles = [], [], 0
-    run.row.strikes = 0
-    pass_canary(run, "its first result is verified", pod)
+    pod.row.streak, pod.failed, pod.failed_probes, pod.troubles = [], [], 0, 0
+    if pod.pool.standing.strikes:
+        pod.pool.standing.strikes = 0
+        pod.pool.save()
+    pass_canary(run, pod.pool, "its first result is verified")
 
 
-def pass_canary(run: LiveRun, why: str, pod: LivePod | None = None) -> None:
-    if run.spec.canary is not None and not run.row.canary_passed:
-        run.row.canary_passed = True
-        run.tell("canary", f"the canary passed: {why}", pod)
+def pass_canary(run: LiveRun, pool: LivePool, why: str) -> None:
+    if run.spec.canary is not None and not pool.standing.canary_passed:
+        pool.standing.canary_passed = True
+        pool.save()
+        run.tell("canary", f"the canary passed: {why}")
 
 
 def fail(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str, folder: str) -> None:
-    cell = attempt.cell
+    cell, cause = attempt.cell, attempt.marker.cause if attempt.marker else ""
+    if cause == "outage":
+        run.tell("warning", f"the service died under {describe(cell.params)}, and is started again", pod)
+        lose(run, pod, attempt, error, blamed=True, folder=folder)
+        return
     _close(run, pod, attempt, AttemptState.FAILED)
     cell.cost, cell.seconds, cell.folder = cost_of(pod, attempt), attempt.row.seconds, folder
     cell.error, cell.failed_on = mask(error, run.credentials.hidden), pod.name
     cell.failures += 1
     if cell.key not in pod.row.streak:
-        pod.row.streak, pod.failed = [*pod.row.streak, cell.key], [*pod.failed, attempt.work]
-    if cell.failures > run.spec.retries:
+        pod.row.streak, pod.failed = [*pod.row.streak, cell.key], [*pod.failed, attempt.place]
+    pod.failed_probes += attempt.probe
+    if cell.failures > run.variants[cell.variant].retries:
         move(cell, CellState.FAILED)
         run.tell("failure", f"{describe(cell.params)} failed: {cell.error}", pod)
     else:
         _requeue(run, cell)
-        run.tell("retry", f"{describe(cell.params)} will be tried again: {cell.error.splitlines()[0]}", pod)
+        first, *log = cell.error.splitlines()
+        run.tell("retry", f"{describe(cell.params)} will be tried again: {'; '.join([first, *log[-1:]])}", pod)
+    if cause in _BEFORE_THE_CELL:
+        _count_against_group(run, pod, attempt, cell.error)
+
+
+def _count_against_group(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str) -> None:
+    """A `prepare` or a service that keeps failing fails its whole group, not each cell in turn."""
+    standing, group = pod.pool.standing, run.queue.work(attempt.place).group
+    tries = standing.failed_prepares[group] = standing.failed_prepares.get(group, 0) + 1
+    works_elsewhere = any(group in other.row.prepared for other in run.pods.values() if other is not pod)
+    if tries > run.variants[attempt.cell.variant].retries + 1 and not works_elsewhere and group not in standing.halted:
+        standing.halted[group] = error
+        places = run.queue.lineup(pod.pool.id).of(group).rows.tolist()
+        run.queue.take(places)
+        run.store.fail_cells([run.keys[place] for place in places], error)
+        for other in run.pods.values():
+            for held in other.in_state_of(AttemptState.WAITING):
+                held.recalled |= run.queue.work(held.place).group == group
+            other.touch()
+            other.bell.ring()
+        value = describe({axis: attempt.cell.params[axis] for axis in run.spec.affinity}) or "the grid"
+        run.tell("failure", f"the cells of {value} are given up after {tries} tries: {error.splitlines()[0]}", pod)
+    pod.pool.save()
 
 
 def refund(run: LiveRun, pod: LivePod) -> None:
@@ -150,7 +223,7 @@ def refund(run: LiveRun, pod: LivePod) -> None:
     for cell in run.store.cells_by_key(pod.row.streak).values():
         if cell.state != CellState.DONE and cell.losses + 1 < MAX_LOSSES:
             cell.losses += 1
-            cell.failures = max(0, min(cell.failures - 1, run.spec.retries))
+            cell.failures = max(0, min(cell.failures - 1, run.variants[cell.variant].retries))
             if cell.state == CellState.FAILED:
                 _requeue(run, cell)
 

@@ -18,13 +18,14 @@ from fleetd.shared.link import Link, Marker
 from fleetd.shared.spec import Result, RunSpec
 from fleetd.shared.states import AttemptState
 from fleetd.shared.tasks import Bell
-from fleetd.shared.text import describe, duration, tail
+from fleetd.shared.text import describe, duration, printable, tail
 
 _BATCH = 50
 _FETCH_TRIES = 5
 _DISK_SECONDS = 2
 _TAIL_BYTES = 2**14
 _IDLE_GPU_SECONDS = 15  # a shorter cell can use the card between two samples
+_TIMED_OUT = 124
 _SIGNALS = {134: "aborted", 137: "killed, often for lack of memory", 139: "a segmentation fault"}
 
 
@@ -39,6 +40,17 @@ def cause(marker: Marker, spec: RunSpec, timeout: float | None) -> str:
         return f"hit its timeout of {duration(timeout or 0)}"
     if marker.cause == "stall":
         return f"stalled: no output, CPU or GPU activity for {duration(spec.stall)}"
+    if marker.cause == "outage":
+        return "its service died"
+    if marker.cause in ("prepare", "service"):
+        subject = "prepare" if marker.cause == "prepare" else "the service"
+        if marker.code == _TIMED_OUT:
+            return f"{subject} was not ready within {duration(spec.setup_timeout)}, or stalled"
+        return (
+            f"prepare exited with status {marker.code}"
+            if subject == "prepare"
+            else "the service ended before it was ready"
+        )
     hint = f" ({_SIGNALS[marker.code]})" if marker.code in _SIGNALS else ""
     return f"exited with status {marker.code}{hint}"
 
@@ -47,6 +59,11 @@ def _log_tail(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _TAIL_BYTES))
         return tail(file.read().decode(errors="replace"))
+
+
+def _links_note(copy: Copy) -> str:
+    names = printable(", ".join(copy.dropped[:5]))
+    return f"; a link out of $FLEETD_OUT is not fetched, so copy it instead: {names}" if names else ""
 
 
 def _store(
@@ -62,7 +79,7 @@ def _store(
             raise BadOutput(cause(marker, spec, spec.timeout))
         metrics = read_outputs(copy.folder / OUT, spec.outputs, hidden)
     except (BadOutput, OSError) as problem:
-        error = f"{problem}\n{_log_tail(copy.folder / LOG)}".strip()
+        error = f"{problem}{_links_note(copy)}\n{_log_tail(copy.folder / LOG)}".strip()
         name = cell_folder(manifest.id, manifest.params)
         return _Failure(error, folder.keep_failed(copy.folder, name, manifest.run, manifest.attempts))
     kept = folder.keep(copy.folder, manifest)
@@ -76,7 +93,7 @@ class Collector:
         self._run, self._pod, self._link = run, pod, link
         self.bell = Bell()
         self._one_by_one = False
-        self._warned = False
+        self._warned = self._told_of_links = False
 
     async def collect(self) -> None:
         run, pod = self._run, self._pod
@@ -107,7 +124,7 @@ class Collector:
             partial(
                 _store,
                 run.folder,
-                run.spec,
+                run.variants[each.cell.variant],
                 hidden,
                 copies[each.step],
                 each.marker,
@@ -122,12 +139,17 @@ class Collector:
         except DiskFull:
             self._record(whole, outcomes)
             raise
+        for attempt in whole:
+            if (note := _links_note(copies[attempt.step])) and not self._told_of_links:
+                self._told_of_links = True
+                run.tell("warning", describe(attempt.cell.params) + note, self._pod)
         self._record(whole, outcomes)
+        run.write_errors = 0
         self._spoil([attempt for attempt in batch if attempt not in whole], "the checksums do not match")
         self._one_by_one = False
 
     def _manifest(self, attempt: LiveAttempt, copies: dict[str, Copy]) -> Manifest:
-        spec, pod, row = self._run.spec, self._pod, attempt.row
+        spec, pod, row = self._run.variants[attempt.cell.variant], self._pod, attempt.row
         return Manifest(
             id=attempt.cell.id,
             params=attempt.cell.params,
@@ -178,7 +200,9 @@ class Collector:
             self._one_by_one = True
             return
         if run.disk_full is None:
-            run.tell("warning", f"fetching is paused, and nothing is lost: {full}. Free some space.")
+            if not run.write_errors:
+                run.tell("warning", f"fetching is paused, and the results wait on their pods: {full}", self._pod)
+            run.write_errors += 1
         run.disk_full = full
         run.commit()
         while run.disk_full:

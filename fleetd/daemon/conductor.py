@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 import anyio
+import anyio.lowlevel
 from anyio.abc import TaskGroup
 
 from fleetd.daemon import attempts, views
 from fleetd.daemon.pod import LivePod
+from fleetd.daemon.pool import LivePool
 from fleetd.daemon.run import LiveRun
 from fleetd.planner.model import (
     Abandon,
@@ -32,6 +35,9 @@ from fleetd.shared.text import count, duration
 
 _TICK_SECONDS = (0.25, 5.0)
 _REPEAT_SECONDS = 1800
+_REST_SECONDS_A_POD = 0.001
+_WRITE_AGAIN_SECONDS = (2, 1800)
+_PAGE_CELLS = 1000
 _TABLE_SECONDS = 1
 _TABLE_SECONDS_A_CELL = 0.0005  # so that rewriting a large table stays a small part of the daemon's time
 
@@ -41,6 +47,7 @@ class Conductor:
 
     def __init__(self, run: LiveRun, supervise: Callable[[LiveRun, LivePod], None], *, passive: bool) -> None:
         self._run, self._supervise, self._passive = run, supervise, passive
+        self._write_at: float | None = None
         self._said_at: dict[str, float] = {}
 
     async def conduct(self) -> None:
@@ -48,6 +55,8 @@ class Conductor:
         async with task_group() as tasks:
             tasks.start_soon(self._keep_table)
             while not (finish := self._step(tasks)):
+                # News is gathered for a moment, so that planning stays a small part of the time on a large fleet.
+                await anyio.sleep(_REST_SECONDS_A_POD * len(run.pods))
                 await run.bell.wait(self._tick())
             run.finishing = True
             tasks.cancel_scope.cancel()
@@ -56,24 +65,24 @@ class Conductor:
     def _tick(self) -> float:
         spec = self._run.spec
         limits = [spec.boot_timeout, *(pod.row.margin for pod in self._run.pods.values() if pod.row.margin)]
-        if spec.canary and not self._run.row.canary_passed:
+        if spec.canary and not all(pool.standing.canary_passed for pool in self._run.pools.values()):
             limits.append(spec.canary)
         least, most = _TICK_SECONDS
+        # Estimates move while cells run, and quickly in a short run.
+        limits.append(self._run.world.now() - self._run.row.created_at)
         return 1 if self._run.disk_full else min(most, max(least, min(limits) / 6))
 
     def _step(self, tasks: TaskGroup) -> Finish | None:
         run = self._run
         now = run.tick()
-        if run.disk_full and run.folder.can_take(run.disk_full.needed):
-            run.disk_full = None
-            for pod in run.pods.values():
-                pod.bell.ring()
+        if run.disk_full:
+            self._try_the_disk(run.disk_full, now)
         # A pod that one listing has missed is about to be found gone, and its cost put right.
         unsettled = run.account.healthy and any(pod.unwatched and pod.absences for pod in run.pods.values())
         if run.pods and (unsettled or not run.informed):
             return None
         acted = False
-        for action in plan(run.snapshot(), now):
+        for action in plan(run.snapshot(now), now):
             if isinstance(action, Finish):
                 return action
             if self._passive:
@@ -81,9 +90,9 @@ class Conductor:
             if not isinstance(action, Shop):
                 self._carry_out(action)
                 acted = True
-            elif not any(pod.order for pod in run.pods.values()) and run.market.should_look():
-                tasks.start_soon(self._look)
-        trouble = str(run.account.error) if run.account.error else run.market.reason
+            elif not any(pod.order for pod in run.pods.values()) and run.pools[action.pool].market.should_look():
+                tasks.start_soon(self._look, run.pools[action.pool])
+        trouble = str(run.account.error) if run.account.error else run.waiting_for
         if trouble and now - self._said_at.get(trouble, 0) > _REPEAT_SECONDS:
             self._said_at[trouble], acted = now, True
             run.tell("waiting", trouble)
@@ -91,8 +100,20 @@ class Conductor:
             run.commit()
         return None
 
-    async def _look(self) -> None:
-        await self._run.market.look(lambda: self._run.account.provider)
+    def _try_the_disk(self, full: DiskFull, now: float) -> None:
+        """Room can be measured. Any other write error is only tried again, ever less often."""
+        run, (first, most) = self._run, _WRITE_AGAIN_SECONDS
+        self._write_at = self._write_at or now + (
+            0 if full.needed else min(most, first * 2 ** min(20, run.write_errors - 1))
+        )
+        if now >= self._write_at and run.folder.can_take(full.needed):
+            run.disk_full = self._write_at = None
+            run.write_errors *= not full.needed
+            for pod in run.pods.values():
+                pod.bell.ring()
+
+    async def _look(self, pool: LivePool) -> None:
+        await pool.market.look(lambda: self._run.account.provider)
         self._run.bell.ring()
 
     def _carry_out(self, action: Action) -> None:
@@ -100,11 +121,12 @@ class Conductor:
         match action:
             case Rent():
                 self._rent(action)
-            case Assign(name, cells):
-                attempts.assign(run, run.pods[name], cells)
+            case Assign(name, cells, probe):
+                attempts.assign(run, run.pods[name], cells, probe=probe)
             case TakeBack(name, steps):
                 for step in steps:
                     run.pods[name].attempts[step].recalled = True
+                run.pods[name].touch()
                 run.pods[name].bell.ring()
             case Grant(name, share):
                 run.pods[name].row.share = share
@@ -116,12 +138,14 @@ class Conductor:
                 run.retire(run.pods[name], f"{reason} ({note})" if note else reason, fault)
             case Abandon(name, reason, fault):
                 run.abandon(run.pods[name], reason, fault)
-            case PassCanary():
-                attempts.pass_canary(run, f"its cell is healthy after {duration(run.spec.canary or 0)}")
+            case PassCanary(pool):
+                attempts.pass_canary(
+                    run, run.pools[pool], f"its cell is healthy after {duration(run.spec.canary or 0)}"
+                )
 
     def _rent(self, rent: Rent) -> None:
-        run, spec = self._run, self._run.spec
-        pod = run.add_pod(rent.offer, rent.share, rent.margin)
+        run, spec = self._run, self._run.pools[rent.pool].spec
+        pod = run.add_pod(run.pools[rent.pool], rent.offer, rent.share, rent.margin)
         pod.order = Order(
             name=pod.name,
             offer=rent.offer,
@@ -141,31 +165,42 @@ class Conductor:
 
     async def _keep_table(self) -> None:
         while True:
-            cells = await self._write_table()
-            await anyio.sleep(_TABLE_SECONDS + cells * _TABLE_SECONDS_A_CELL)
+            await self._write_table(await self._read_cells())
+            await anyio.sleep(_TABLE_SECONDS + len(self._run.keys) * _TABLE_SECONDS_A_CELL)
             await self._run.table_bell.wait()
 
-    async def _write_table(self) -> int:
+    async def _read_cells(self) -> list[Any]:
         run = self._run
-        rows = views.results(run.store, run.row)
+        cells: list[Any] = []
+        for first in run.keys[::_PAGE_CELLS]:
+            cells += run.store.page(first, min(first + _PAGE_CELLS, run.keys.stop) - 1)
+            await anyio.lowlevel.checkpoint()
+        return cells
+
+    async def _write_table(self, cells: list[Any]) -> None:
+        folder = self._run.folder
         with suppress(DiskFull):
-            await run.world.offload(lambda: run.folder.write_table(to_csv(rows)))
-        return len(rows)
+            await self._run.world.offload(lambda: folder.write_table(to_csv(views.results(folder, cells))))
 
     async def _finish(self, finish: Finish) -> None:
         run, row = self._run, self._run.row
         if row.ending is None:
             row.ending, row.reason = finish.state, self._explain(finish)
         if row.ending != RunState.OVER_BUDGET:
-            run.store.close_queue(
-                run.id, tried=CellState.FAILED if row.ending == RunState.FAILED else CellState.CANCELLED
-            )
+            tried = CellState.FAILED if row.ending == RunState.FAILED else CellState.CANCELLED
+            run.store.close_queue(run.id, tried=tried, why=row.reason and f"not run: {row.reason}")
         run.commit()
-        await self._write_table()
+        table = await self._read_cells()
+        done = [cell for cell in table if cell.state == CellState.DONE]
+        if deleted := await run.world.offload(lambda: [cell.key for cell in done if not run.folder.holds(cell.folder)]):
+            run.store.fail_cells(deleted, f"its result was deleted from {row.results} while the run went on")
+            run.commit()
+            table = await self._read_cells()
+        await self._write_table(table)
         await run.world.offload(run.folder.tidy)
         cells = run.store.count_cells(run.id)
         if cells[CellState.DONE] == sum(cells.values()):
-            row.state, row.reason = RunState.DONE, None
+            row.state, row.reason, row.history = RunState.DONE, None, []
         elif row.ending == RunState.DONE:
             row.state, row.reason = RunState.FAILED, f"{count(cells[CellState.FAILED], 'cell')} failed"
         else:

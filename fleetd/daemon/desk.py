@@ -3,6 +3,7 @@
 import os
 from collections.abc import Awaitable, Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -11,11 +12,13 @@ from fleetd.daemon import logs, views
 from fleetd.daemon.fleet import Fleet
 from fleetd.daemon.reaper import Reaper
 from fleetd.daemon.views import Json
+from fleetd.results.folder import ResultsFolder
 from fleetd.shared.errors import UserError
 from fleetd.shared.spec import Credentials, ProviderSettings, Submission
 from fleetd.shared.text import suggestion
 from fleetd.store.tables import Run
 
+CHANGING = ("submit", "cancel", "retry", "reap")
 _FOLLOW_SECONDS = 0.5
 _POLL_SECONDS = 0.05
 _RECENT_FAILURES = 5
@@ -92,7 +95,8 @@ class Desk:
         }
 
     async def do_results(self, run: str | None) -> list[Json]:
-        return views.results(self._store, self._find(run))
+        row = self._find(run)
+        return views.results(ResultsFolder(Path(row.results)), self._store.cells(row.id))
 
     async def do_find_log(self, words: list[str], run: str | None) -> Json:
         latest = self._find(run)
@@ -118,14 +122,21 @@ class Desk:
             os.environ["SSH_AUTH_SOCK"] = ssh_agent
         fleet = self._fleet
         given = [fleet.account(ProviderSettings.model_validate(each["settings"]), each["key"]) for each in accounts]
+        kept = [each for run, each in fleet.vault.everything().items() if run not in fleet.runs]
+        given += [fleet.account(each.provider, each.key) for each in kept if each.provider]
         return Reaper(fleet, [*given, *(each for each in fleet.accounts.values() if each.settings.paid)])
 
     async def do_survey(self, accounts: list[Json], ssh_agent: str | None, peek: bool) -> Json:
         reaper = self._reaper(accounts, ssh_agent)
         found, problems = await reaper.survey(peek=peek)
+        if not (found or problems or self._fleet.blind):
+            # Keys whose runs went with the database are kept until their pods are gone.
+            for run in self._fleet.vault.everything().keys() - self._fleet.runs.keys():
+                self._fleet.vault.drop(run)
         return {
             "pods": [reaper.describe(each) for each in found],
             "problems": problems,
+            "notes": [note for account in self._fleet.accounts.values() for note in account.provider.notes],
             "asked": sorted({account.settings.name for account in self._fleet.accounts.values() if account.healthy}),
             "live": [run.id for run in self._fleet.runs.values()],
         }

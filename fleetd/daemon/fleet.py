@@ -15,7 +15,6 @@ from fleetd.daemon.account import Account
 from fleetd.daemon.conductor import Conductor
 from fleetd.daemon.lister import Lister
 from fleetd.daemon.pod import LivePod
-from fleetd.daemon.queue import as_work
 from fleetd.daemon.run import LiveRun
 from fleetd.daemon.supervisor import Supervisor
 from fleetd.daemon.vault import Vault
@@ -39,10 +38,11 @@ class Fleet:
 
     def __init__(self, world: World, store: Store, tasks: TaskGroup, *, passive: bool) -> None:
         self.world, self.store, self.passive = world, store, passive
+        self.blind = False  # there is a database, and it could not be read just now
         self.runs: dict[str, LiveRun] = {}
         self.accounts: dict[tuple[ProviderSettings, str | None], Account] = {}
         self._tasks = tasks
-        self._vault = Vault(world.home)
+        self.vault = Vault(world.home)
         self._locks: dict[str, IO[bytes]] = {}
 
     @classmethod
@@ -60,12 +60,14 @@ class Fleet:
 
     def _recover(self) -> None:
         live = self.store.live_runs()
-        if not self.passive:
-            self._vault.keep_only({row.id for row in live})
+        # Keys with no run at all may be all that is left of a deleted database, and `reap` can use them.
+        for row in self.store.runs() if not self.passive else ():
+            if row not in live:
+                self.vault.drop(row.id)
         for row in live:
             with suppress(UserError):
                 self._lock(row.id, row.results)
-            credentials = self._vault.load(row.id)
+            credentials = self.vault.load(row.id)
             if credentials is None and row.ending is None:
                 row.ending, row.reason = (
                     RunState.FAILED,
@@ -101,7 +103,7 @@ class Fleet:
         log.info("run ended", run=run.id, state=run.row.state, spend=run.spend)
         del self.runs[run.id]
         self._linger(run.account)
-        self._vault.drop(run.id)
+        self.vault.drop(run.id)
         if lock := self._locks.pop(run.id, None):
             lock.close()
         if run.row.state == RunState.DONE:
@@ -133,7 +135,7 @@ class Fleet:
     def rekey(self, run: LiveRun, account: Account) -> None:
         """The run's key has stopped working, and another key lists its pods."""
         run.credentials, run.account = run.credentials.model_copy(update={"key": account.key}), account
-        self._vault.save(run.id, run.credentials)
+        self.vault.save(run.id, run.credentials)
         run.tell("warning", f"the run now uses the new key for {account.settings.name}")
         account.bell.ring()
 
@@ -144,7 +146,7 @@ class Fleet:
             return None
         if run.row.digest != digest:
             raise UserError(
-                f"the grid has changed, and run {run.id} is still writing to {results}. "
+                f"run {run.id} is still writing to {results}, and its cells are not these: the grid or --limit has changed. "
                 f"Wait for it (`fleetd wait {run.id}`), or cancel it (`fleetd cancel {run.id}`)."
             )
         # The key may be a new one, in place of one that has expired.
@@ -164,14 +166,14 @@ class Fleet:
             pass
         self._lock(run_id, spec.results)
         try:
-            self._vault.save(run_id, submission.credentials)
+            self.vault.save(run_id, submission.credentials)
             bundle = self.world.home.bundle(run_id)
             bundle.hardlink_to(submission.bundle)
             fsync(bundle)
             fsync(bundle.parent)
         except OSError as error:
             self._locks.pop(run_id).close()
-            self._vault.drop(run_id)
+            self.vault.drop(run_id)
             raise UserError(f"can't write to {self.world.home.path}: {error.strerror}") from error
         row = Run(
             id=run_id,
@@ -180,6 +182,7 @@ class Fleet:
             results=spec.results,
             digest=submission.digest,
             spec=spec.model_dump(mode="json"),
+            history=[past.model_dump() for past in submission.history],
             created_at=self.world.now(),
         )
         self.store.add(row)
@@ -203,13 +206,13 @@ class Fleet:
         if not self.world.home.bundle(row.id).exists():
             raise UserError(f"the files of run {row.id} are no longer kept. Submit the grid again.")
         self._lock(row.id, row.results)
-        self._vault.save(row.id, credentials)
+        self.vault.save(row.id, credentials)
         self.store.requeue(row.id)
         row.state, row.ending, row.reason, row.ended_at = RunState.RUNNING, None, None, None
-        row.round, row.strikes, row.canary_passed = row.round + 1, 0, False
+        row.round, row.pools = row.round + 1, {}
         row.spec = row.spec | {"budget": budget or row.spec["budget"]}
         self._launch(row, credentials)
-        return len(self.runs[row.id].queue.cells)
+        return len(self.runs[row.id].queue)
 
     def _retry_live(self, run: LiveRun, budget: float | None) -> int:
         if run.row.ending or run.finishing:
@@ -220,7 +223,9 @@ class Fleet:
         run.spec = RunSpec.model_validate(run.row.spec)
         failed = [cell.key for cell in self.store.cells(run.id, CellState.FAILED)]
         self.store.requeue(run.id)
-        for cell in self.store.cells_by_key(failed).values():
-            run.queue.put(as_work(cell))
+        run.queue.put(map(run.keys.index, failed))
+        for pool in run.pools.values():
+            pool.standing.halted, pool.standing.failed_prepares = {}, {}
+            pool.save()
         run.commit()
         return len(failed)

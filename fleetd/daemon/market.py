@@ -63,6 +63,7 @@ class Market:
             self.offers = [replace(each, stock="none") if each.key == offer.key else each for each in self.offers]
             if not any(each.in_stock for each in self.offers):
                 self._note_no_stock()
+                self.reason = f"{self.reason} ({error})"
             return
         self.reason = f"waiting for funds: {error}" if isinstance(error, NoFunds) else str(error)
         self._rent_at = self._now() + self._between_failures.next()

@@ -41,7 +41,7 @@ class _Gauges(Collector):
             if status["budget"]:
                 budget.add_metric(labels, status["budget"])
             if eta is not None:
-                projected.add_metric(labels, status["spend"] + status["burn_rate"] * eta / 3600)
+                projected.add_metric(labels, status["projected_cost"])
                 ends.add_metric(labels, row.ended_at or fleet.world.now() + eta)
             for state in CellState:
                 cells.add_metric([*labels, state], status["cells"][state])

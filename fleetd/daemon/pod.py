@@ -6,7 +6,12 @@ from dataclasses import dataclass, field
 
 import anyio
 
-from fleetd.planner.model import Held, PodView, Work
+from fleetd.daemon.pool import LivePool
+from fleetd.planner.durations import Timing
+from fleetd.planner.model import PodView
+from fleetd.planner.progress import Throughput
+from fleetd.planner.queue import Queue
+from fleetd.planner.work import Held
 from fleetd.shared.link import Link, Marker
 from fleetd.shared.offers import Listed, Offer, Order
 from fleetd.shared.states import AttemptState, PodState
@@ -19,8 +24,11 @@ class LiveAttempt:
     step: str
     row: Attempt
     cell: Cell
-    work: Work
+    place: int  # the cell's row in the queue
+    probe: bool = False
     recalled: bool = False
+    preparing: bool = False
+    throughput: Throughput = field(default_factory=Throughput)
     marker: Marker | None = None  # once it has ended
     bad_fetches: int = 0
 
@@ -38,9 +46,11 @@ class Doubt:
 class LivePod:
     row: Pod
     offer: Offer
+    pool: LivePool
     heard_at: float  # the last proof that it was billing
     attempts: dict[str, LiveAttempt] = field(default_factory=dict)  # in the order that they run
-    failed: list[Work] = field(default_factory=list)  # the row's streak
+    failed: list[int] = field(default_factory=list)  # the row's streak, as places in the queue
+    failed_probes: int = 0
     order: Order | None = None  # until the create call has returned
     listed: Listed | None = None
     link: Link | None = None
@@ -51,7 +61,6 @@ class LivePod:
     absences: int = 0
     missed_at: float = 0  # when the last listing that lacked it began
     released_at: float | None = None  # when the provider confirmed a terminate
-    overdrawn: bool = False
     forced: bool = False
     vanished: bool = False  # seen gone; its supervisor closes the row
     supervised: bool = False
@@ -60,6 +69,9 @@ class LivePod:
     in_state: float = 0
     bell: Bell = field(default_factory=Bell)  # there is something to do or to send
     _scope: anyio.CancelScope | None = None
+    _view: PodView | None = None
+    _viewed: object = None  # the fit that the view was made with
+    _running: LiveAttempt | None = None
 
     @property
     def name(self) -> str:
@@ -72,9 +84,18 @@ class LivePod:
     def in_state_of(self, state: AttemptState) -> list[LiveAttempt]:
         return [attempt for attempt in self.attempts.values() if attempt.row.state == state]
 
+    def spent(self, now: float) -> float:
+        row = self.row
+        return row.spent + row.rate * max(0, now - row.metered_at) / 3600
+
     def hear(self, now: float) -> None:
-        self.overdrawn |= self.unwatched and self.row.spent > self.row.share
+        if self.unwatched and self.spent(now) > self.row.share > 0:
+            self.row.reprieved = True
         self.heard_at, self.unwatched = max(self.heard_at, now), False
+
+    def touch(self) -> None:
+        """Its attempts have changed."""
+        self._view = None
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -88,33 +109,49 @@ class LivePod:
         self.link = None
         self.bell.ring()
 
-    def view(self) -> PodView:
-        row, waiting, running, unfetched = self.row, [], None, 0
+    def view(self, queue: Queue, now: float) -> PodView:
+        """What depends on its attempts is kept, so that a large fleet is quick to plan."""
+        row, fit = self.row, queue.fit
+        if (view := self._view) is None or self._viewed is not fit:
+            view, self._viewed = self._slice_view(queue), fit
+        self._view = view
+        view.state, view.linked, view.rate, view.spent = row.state, self.link is not None, row.rate, self.spent(now)
+        view.share, view.reprieved, view.location = row.share, row.reprieved, row.location
+        view.silent, view.in_state, view.age = self.silent, self.in_state, now - row.created_at
+        if (running := self._running) and view.running:
+            elapsed = max(0, now - (running.row.started_at or now))
+            if running.preparing:
+                typical = self.pool.standing.prepares.get(view.running.work.group, 0)
+                view.busy_for = max(0, typical - elapsed) + view.running.work.weight * view.slowness
+            else:
+                view.timing = Timing(
+                    running.place, elapsed, self.offer.label, view.name, running.throughput.expected(elapsed)
+                )
+                view.busy_for = fit.left(view.timing)
+        return view
+
+    def _slice_view(self, queue: Queue) -> PodView:
+        row, waiting, self._running, unfetched = self.row, [], None, 0
         for attempt in self.attempts.values():
             state = attempt.row.state
             if state == AttemptState.WAITING:
-                waiting.append(Held(attempt.step, attempt.work, recalled=attempt.recalled))
+                waiting.append(Held(attempt.step, queue.work(attempt.place), attempt.recalled))
             elif state == AttemptState.RUNNING:
-                running = Held(attempt.step, attempt.work, attempt.row.started_at)
+                self._running = attempt
             else:
                 unfetched += 1
         return PodView(
             name=row.name,
             state=row.state,
             offer=self.offer,
-            location=row.location,
-            linked=self.link is not None,
             waiting=waiting,
-            running=running,
+            waiting_weight=sum(held.work.weight for held in waiting),
+            running=Held(self._running.step, queue.work(self._running.place)) if self._running else None,
+            slowness=queue.fit.slowness(self.offer.label, row.name),
+            prepared=row.prepared,
             unfetched=unfetched,
             passed=row.passed,
-            failed=self.failed,
-            rate=row.rate,
-            spent=row.spent,
-            share=row.share,
+            failed=[queue.work(place) for place in self.failed],
+            failed_probes=self.failed_probes,
             margin=row.margin,
-            rescued=row.rescued,
-            overdrawn=self.overdrawn,
-            silent=self.silent,
-            in_state=self.in_state,
         )

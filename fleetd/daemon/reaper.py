@@ -83,6 +83,7 @@ class Reaper:
         hello = await self._peek(found) if peek and not (pod and pod.supervised) else None
         if not (run and pod):
             found.unfetched = len(_ended(hello.report)) if hello else None
+            found.idle = bool(hello and all(marker.ended is not None for marker in hello.report.markers.values()))
             return
         if hello and hello.nonce == pod.row.nonce and attempts.absorb(run, pod, hello.report):
             run.commit()
@@ -107,6 +108,9 @@ class Reaper:
         else:
             assert listed
             kind = "orphan" if home_of(found.name) == self._world.home.id else "other home"
+            if kind == "orphan" and self._fleet.blind and not (found.idle and found.unfetched == 0):
+                # Its row may be in the database that can't be read, and its run may go on.
+                kind = "working"
             state = "parked" if listed.status == Status.STOPPED else str(listed.status)
         created = born if pod else listed and listed.created_at
         return {
@@ -169,8 +173,8 @@ class Reaper:
         assert found.listed
         try:
             # A pod whose row is closed has been drained already.
-            note = None if self._fleet.store.pod(found.name) else await self._salvage(found.listed)
-        except (LinkDown, CommandFailed, DiskFull) as error:
+            note = None if self._fleet.store.pod(found.name) else await self._salvage(found.account, found.listed)
+        except (LinkDown, CommandFailed, DiskFull, ProviderError) as error:
             if not force:
                 return f"it can't be drained ({error}). --force terminates it and gives up any results on it"
             note = "terminated without draining"
@@ -188,17 +192,32 @@ class Reaper:
                 await anyio.sleep(pauses.next())
         return problem
 
-    async def _salvage(self, listed: Listed) -> str | None:
+    async def _wake(self, account: Account, listed: Listed) -> Listed:
+        await account.provider.resume(listed.id)
+        with anyio.move_on_after(_PARKED_SECONDS[False]):
+            while not await self._peek(Found(account, listed.name, listed)):
+                await anyio.sleep(1)
+                account = self._fleet.account(account.settings, account.key)
+                await account.list_since(self._world.now())
+                listed = next((each for each in account.listing if each.id == listed.id), listed)
+        return listed
+
+    async def _salvage(self, account: Account, listed: Listed) -> str | None:
         """With no row to say which cells they are, a stray's results are kept as they come."""
+        if listed.login_key not in (None, self._world.public_key):
+            raise LinkDown("it accepts only the SSH key of the home that rented it")
+        if listed.status == Status.STOPPED:
+            listed = await self._wake(account, listed)
         if not listed.address:
-            raise LinkDown("it is stopped" if listed.status == Status.STOPPED else "it has no SSH address")
+            raise LinkDown("it has no SSH address")
         folder = self._world.home.folder("salvaged") / listed.name
+        hidden = [text for credentials in self._fleet.vault.everything().values() for text in credentials.hidden]
         async with self._world.dial(listed.address) as link:
             await link.hello()
             report = await link.send(Orders(halt=True))
             if not (steps := [step for step in _ended(report) if report.markers[step].cause != "halt"]):
                 return None
-            copies, sums = await link.fetch(steps, partial(unpack, folder, steps, []))
+            copies, sums = await link.fetch(steps, partial(unpack, folder, steps, hidden))
         if any(copy.digests != sums.get(step) for step, copy in copies.items()):
             raise BadCopy("the checksums do not match")
         await self._world.offload(partial(fsync_tree, folder))

@@ -26,7 +26,7 @@ def observe(run: LiveRun, pod: LivePod, listed: Listed) -> None:
         else:
             set_rate(row, listed.rate, now)
     if pod.state == PodState.REQUESTED:
-        run.market.rented()
+        pod.pool.market.rented()
         price = f" at {dollars(row.rate)}/h" if row.rate else ""
         place = f" in {row.location}" if row.location and run.spec.provider.paid else f" on {row.location}"
         run.move(pod, PodState.BOOTING, f"{pod.offer.label}{place * bool(row.location)}{price}")
@@ -41,7 +41,7 @@ def observe(run: LiveRun, pod: LivePod, listed: Listed) -> None:
 
 
 def _observe_up(run: LiveRun, pod: LivePod, listed: Listed) -> None:
-    row, limit = pod.row, run.spec.needs.max_price
+    row, limit = pod.row, pod.pool.spec.needs.max_price
     pod.hear(run.world.now())
     if pod.state == PodState.PARKED:
         set_rate(row, listed.rate or pod.offer.rate, run.world.now())
@@ -59,10 +59,12 @@ def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
     if pod.link:
         # A listing can lag behind a start.
         return
-    if pod.state in LINKED:
-        note_stop(pod, run.spec, now)
+    if pod.state in LINKED or row.rate > listed.rate:
+        note_stop(pod, pod.pool.spec, now)
         row.spent += listed.rate * max(0, now - pod.heard_at) / 3600
-        pod.overdrawn |= pod.unwatched and row.spent > row.share
+    if pod.state in LINKED:
+        # Only a pod that was watched as it used up a try has had its chance.
+        row.reprieved = not row.rescued or pod.doubt is not None
         if pod.state == PodState.BOOTING and not pod.unwatched:
             run.blame(pod, "it stopped before it was ready", Fault.BOOT)
         elif not (pod.unwatched or pod.doubt or run.disk_full or row.rescued or run.spec.drill):
@@ -70,7 +72,7 @@ def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
         storage = f"; its disk costs {dollars(listed.rate)}/h" if listed.rate else ""
         run.move(pod, PodState.PARKED, f"found stopped{storage}")
     set_rate(row, listed.rate, now)
-    pod.heard_at = now
+    pod.heard_at, pod.unwatched = now, False
     pod.bell.ring()
 
 
@@ -90,6 +92,6 @@ def miss(run: LiveRun, pod: LivePod, asked_at: float, released: bool) -> None:
     if row.provider_id is None and not pod.unwatched:
         row.spent = row.rate = 0
     else:
-        note_stop(pod, run.spec, run.world.now())
+        note_stop(pod, pod.pool.spec, run.world.now())
     pod.vanished = True
     pod.interrupt()

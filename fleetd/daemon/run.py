@@ -7,30 +7,33 @@ from statistics import median
 import structlog
 
 from fleetd.daemon.account import Account
-from fleetd.daemon.market import Market
-from fleetd.daemon.meter import meter
 from fleetd.daemon.pod import LiveAttempt, LivePod
-from fleetd.daemon.queue import Queue, as_work
+from fleetd.daemon.pool import LivePool
 from fleetd.daemon.world import World
+from fleetd.planner.durations import Timing
+from fleetd.planner.forecast import Forecast, forecast
 from fleetd.planner.health import STRIKES
-from fleetd.planner.model import PastPod, Snapshot
+from fleetd.planner.model import PastPod, PodView, Pool, Snapshot
+from fleetd.planner.queue import Queue
 from fleetd.results.folder import ResultsFolder
 from fleetd.shared.errors import DiskFull
 from fleetd.shared.link import step_name
 from fleetd.shared.offers import Offer, pod_name
-from fleetd.shared.spec import Credentials, RunSpec
+from fleetd.shared.spec import Credentials, Past, RunSpec
 from fleetd.shared.states import LINKED, CellState, Fault, PodState
 from fleetd.shared.tasks import Bell
 from fleetd.shared.text import mask
 from fleetd.store.database import Store
 from fleetd.store.moves import move
-from fleetd.store.tables import Event, Pod, Run
+from fleetd.store.tables import Cell, Event, Pod, Run
 
 log = structlog.get_logger()
 
 CREATE_SECONDS = 60  # by then a create call that a dead daemon sent has been served or dropped
 _AWAY_SECONDS = 30  # a longer gap between two ticks means that the machine slept
 _LONGEST_TICK = 10
+_BLACKOUT_PATIENCE = 4  # when every pod falls silent together, it is more likely that our own SSH is blocked
+_FORECAST_SECONDS = 0.5
 
 
 class LiveRun:
@@ -45,55 +48,75 @@ class LiveRun:
         self.id = row.id
         self.spec = RunSpec.model_validate(row.spec)
         self.folder = ResultsFolder(Path(row.results))
-        self.market = Market(self.spec, world.now)
+        self.variants = self.spec.specs
+        self.pools = {number: LivePool(row, number, spec, world.now) for number, spec in self.spec.pools.items()}
         self.bell = Bell()  # plan again
         self.table_bell = Bell()
         self.disk_full: DiskFull | None = None
+        self.write_errors = 0  # since a result was last stored
         self.finishing = False
         self.awake_since = self._ticked_at = world.now()
         self.pods: dict[str, LivePod] = {}
         self.gone: list[Pod] = []
-        self._past: list[PastPod] = []
         self._spent_on_gone = 0.0
-        self._boots: list[float] = []
+        self._forecast: tuple[float, Forecast | None] = (-1, None)
         self._load()
 
     def _load(self) -> None:
+        cells = self.store.cells(self.id)
+        self.keys = range(cells[0].key, cells[-1].key + 1)
+        params, estimates, variants = zip(*((cell.params, cell.estimate, cell.variant) for cell in cells), strict=True)
+        self.queue = Queue(self.spec, params, estimates, variants, [Past(**past) for past in self.row.history])
         for row in self.store.pods(self.id):
             if row.ready_at:
-                self._boots.append(row.ready_at - row.created_at)
+                self.pools[row.pool].boots.append(row.ready_at - row.created_at)
             if row.state == PodState.GONE:
                 self._count_gone(row)
             else:
                 self._load_pod(row)
-        held = {attempt.work.key for pod in self.pods.values() for attempt in pod.attempts.values()}
-        cells = self.store.cells(self.id)
-        self.estimated = cells[0].estimate is not None
-        self.queue = Queue(as_work(cell) for cell in cells if cell.state == CellState.QUEUED and cell.key not in held)
-        for cell in cells:
+        self.queue.put(place for place, cell in enumerate(cells) if cell.state == CellState.QUEUED)
+        for place, cell in enumerate(cells):
             if cell.state == CellState.DONE:
-                self.queue.learn(as_work(cell), cell.seconds)
+                self.learn(Timing(place, cell.seconds, cell.gpu, cell.pod))
+            elif cell.state == CellState.QUEUED and cell.failed_on:
+                self.queue.put([place], cell.failed_on)
+        self.queue.take(attempt.place for pod in self.pods.values() for attempt in pod.attempts.values())
 
     def _load_pod(self, row: Pod) -> LivePod:
-        pod = self.pods[row.name] = LivePod(row, Offer(**row.offer), row.seen_at or row.created_at, unwatched=True)
+        pod = LivePod(row, Offer(**row.offer), self.pools[row.pool], row.seen_at or row.created_at, unwatched=True)
         pod.settled_at = min(self.world.now(), row.created_at + CREATE_SECONDS) + self.account.provider.settle
+        pod.failed = [self.keys.index(key) for key in row.streak]
         attempts = self.store.open_attempts(row.name)
-        cells = self.store.cells_by_key([*row.streak, *(attempt.cell_key for attempt in attempts)])
-        pod.failed = [as_work(cells[key]) for key in row.streak]
+        cells = self.store.cells_by_key(attempt.cell_key for attempt in attempts)
         for attempt in attempts:
             step, cell = step_name(attempt.id), cells[attempt.cell_key]
-            pod.attempts[step] = LiveAttempt(step, attempt, cell, as_work(cell))
+            pod.attempts[step] = LiveAttempt(step, attempt, cell, self.place(cell))
+        self.pods[row.name] = pod
         return pod
 
     def _count_gone(self, row: Pod) -> None:
         self.gone.append(row)
         self._spent_on_gone += row.spent
         if row.round == self.row.round and (row.fault or row.streak):
-            self._past.append(PastPod(row.offer["key"], row.location, row.fault))
+            self.pools[row.pool].past.append(PastPod(row.offer["key"], row.location, row.fault))
+
+    def place(self, cell: Cell) -> int:
+        return self.keys.index(cell.key)
+
+    def learn(self, timing: Timing) -> None:
+        self.queue.learn(timing)
+        self.pools[self.queue.pool_of(timing.row)].finished += 1
 
     @property
     def spend(self) -> float:
-        return self._spent_on_gone + sum(pod.row.spent for pod in self.pods.values())
+        now = self.world.now()
+        return self._spent_on_gone + sum(pod.spent(now) for pod in self.pods.values())
+
+    @property
+    def waiting_for(self) -> str | None:
+        """Why a pod that is wanted can't be rented."""
+        wanting = (pool for pool in self.pools.values() if self.queue.lineup(pool.id))
+        return next((pool.market.reason for pool in wanting if pool.market.reason), None)
 
     def commit(self) -> None:
         self.store.commit()
@@ -106,7 +129,7 @@ class LiveRun:
         log.info(kind, run=self.id, pod=name, text=text)
 
     def tick(self) -> float:
-        """Bring costs and deadlines up to now, and return now."""
+        """Bring deadlines up to now, and return now."""
         now = self.world.now()
         passed, self._ticked_at = now - self._ticked_at, now
         if not 0 <= passed <= _AWAY_SECONDS:
@@ -117,11 +140,16 @@ class LiveRun:
                 pod.unwatched = True
                 pod.interrupt()
         fair = 0 if self.disk_full or not self.informed else min(passed, _LONGEST_TICK)
-        for pod in self.pods.values():
-            meter(pod.row, now)
-            if pod.link or self.account.healthy:
-                pod.in_state += fair
-                pod.silent = pod.silent + fair if pod.state in LINKED and not pod.link else 0
+        if fair and passed:
+            working = [pod for pod in self.pods.values() if pod.attempts]
+            blackout = len(working) > 1 and not any(pod.link for pod in self.pods.values())
+            for pod in self.pods.values():
+                if pod.link:
+                    pod.in_state += fair
+                elif self.account.healthy:
+                    pod.in_state += fair
+                    silence = fair / _BLACKOUT_PATIENCE if blackout and pod.attempts else fair
+                    pod.silent = pod.silent + silence if pod.state in LINKED else 0
         return now
 
     @property
@@ -129,28 +157,48 @@ class LiveRun:
         """Whether the provider was asked since the daemon started or woke. Nothing is judged before that."""
         return self.account.asked_at >= self.awake_since
 
-    def snapshot(self) -> Snapshot:
+    def views(self, now: float) -> list[PodView]:
+        return [pod.view(self.queue, now) for pod in self.pods.values()]
+
+    def snapshot(self, now: float) -> Snapshot:
+        queue = self.queue
+        if queue.is_stale(now, now - self.row.created_at):
+            # A pod that can't be heard may have ended its cell long ago.
+            queue.refit([view.timing for view in self.views(now) if view.timing and view.linked], now)
+        views: dict[int, list[PodView]] = {number: [] for number in self.pools}
+        for pod in self.pods.values():
+            views[pod.pool.id].append(pod.view(queue, now))
+        in_touch = self.account.healthy and self.informed
         creating = self.spec.provider.paid and any(pod.order for pod in self.pods.values())
+        pools = [
+            Pool(
+                id=pool.id,
+                spec=pool.spec,
+                queue=queue.lineup(pool.id),
+                fit=queue.fit,
+                pods=views[pool.id],
+                past=pool.past,
+                offers=pool.market.offers,
+                may_rent=pool.market.open and in_touch and not creating,
+                finished=pool.finished,
+                boot=median(pool.boots[-25:]) if pool.boots else None,
+                prepares=pool.standing.prepares,
+                strikes=pool.standing.strikes,
+                canary_passed=pool.standing.canary_passed,
+            )
+            for pool in self.pools.values()
+        ]
         return Snapshot(
-            spec=self.spec,
-            queue=self.queue.cells,
-            queued_weight=self.queue.weight,
-            pods=[pod.view() for pod in self.pods.values()],
-            past=self._past,
-            spent_on_gone=self._spent_on_gone,
-            offers=self.market.offers,
-            may_rent=self.market.open and self.account.healthy and not creating,
-            may_assign=self.disk_full is None,
-            estimated=self.estimated,
-            finished=self.queue.finished,
-            pace=self.queue.pace,
-            boot=median(self._boots) if self._boots else None,
-            strikes=self.row.strikes,
-            canary_passed=self.row.canary_passed,
-            ending=self.row.ending,
+            self.spec, pools, self.row.created_at, self._spent_on_gone, not self.disk_full, in_touch, self.row.ending
         )
 
-    def add_pod(self, offer: Offer, share: float, margin: float) -> LivePod:
+    def forecast(self) -> Forecast | None:
+        now = self.tick()
+        if not 0 <= now - self._forecast[0] < _FORECAST_SECONDS * max(1, len(self.pods) / 50):
+            self._forecast = now, forecast(self.snapshot(now), now)
+        return self._forecast[1]
+
+    def add_pod(self, pool: LivePool, offer: Offer, share: float, margin: float) -> LivePod:
         now = self.world.now()
         while self.store.pod(name := pod_name(self.world.home.id, self.world.serial())):
             pass
@@ -158,6 +206,7 @@ class LiveRun:
             name=name,
             run_id=self.id,
             round=self.row.round,
+            pool=pool.id,
             offer=asdict(offer),
             location=offer.location,
             rate=offer.rate,
@@ -167,13 +216,11 @@ class LiveRun:
             created_at=now,
         )
         self.store.add(row)
-        self.pods[name] = LivePod(row, offer, now)
+        self.pods[name] = LivePod(row, offer, pool, now)
         return self.pods[name]
 
     def move(self, pod: LivePod, state: PodState, text: str | None = None) -> None:
-        # One deadline covers a rescue, however often the pod starts and stops in it.
-        if not (pod.row.rescued and {pod.state, state} == {PodState.PARKED, PodState.DRAINING}):
-            pod.in_state = 0
+        pod.in_state = 0
         move(pod.row, state)
         pod.note = None
         if text:
@@ -188,13 +235,14 @@ class LiveRun:
             pod.row.ready_at = self.world.now()
             # After a time away, the pod was ready long before we saw it.
             if pod.row.created_at >= self.awake_since:
-                self._boots.append(pod.row.ready_at - pod.row.created_at)
+                pod.pool.boots.append(pod.row.ready_at - pod.row.created_at)
 
     def blame(self, pod: LivePod, reason: str, fault: Fault | None) -> None:
         """Say why a pod goes. A fault, once found, stands."""
         if pod.row.fault is None:
             pod.row.reason, pod.row.fault = mask(reason, self.credentials.hidden), fault
-            self.row.strikes += STRIKES[fault] if fault else 0
+            pod.pool.standing.strikes += STRIKES[fault] if fault else 0
+            pod.pool.save()
 
     def retire(self, pod: LivePod, reason: str, fault: Fault | None = None) -> None:
         """Fetch what the pod has finished, then terminate it."""

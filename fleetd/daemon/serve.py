@@ -20,7 +20,7 @@ from starlette.routing import Route
 
 from fleetd import __version__
 from fleetd.daemon.awake import stay_awake
-from fleetd.daemon.desk import Desk
+from fleetd.daemon.desk import CHANGING, Desk
 from fleetd.daemon.fleet import Fleet
 from fleetd.daemon.metrics import scrape
 from fleetd.daemon.world import real_world
@@ -149,6 +149,10 @@ class Daemon:
                 except UserError as error:
                     return _reply(str(error), 400)
                 except Exception as error:
+                    if verb not in CHANGING and not isinstance(error, StoreError):
+                        # A fault in showing a run must not disturb the run.
+                        log.exception("command failed", verb=verb)
+                        return _reply(f"the daemon hit an error; see {self._home.log}", 500)
                     self._note_trouble(error)
                     self._broken.set()
                     return _reply(self._trouble, 500)

@@ -1,13 +1,17 @@
 """One link to a pod, from its greeting until the link drops or the pod is drained."""
 
+import zlib
+from contextlib import suppress
+
 from fleetd.daemon import attempts
 from fleetd.daemon.collect import Collector, cause
 from fleetd.daemon.meter import apply_stop_time
-from fleetd.daemon.pod import LivePod
+from fleetd.daemon.pod import LiveAttempt, LivePod
 from fleetd.daemon.run import LiveRun
 from fleetd.planner.money import FORCE_MARGINS, grace, seconds_bought, self_stop_in
-from fleetd.shared.errors import CommandFailed
-from fleetd.shared.link import PREPARATION, Hello, Job, Link, Orders, Report
+from fleetd.results.folder import cell_folder
+from fleetd.shared.errors import CommandFailed, DiskFull
+from fleetd.shared.link import PREPARATION, Hello, Job, Link, Orders, Report, Staged
 from fleetd.shared.states import AttemptState, Fault, PodState
 from fleetd.shared.tasks import task_group
 from fleetd.shared.text import count, duration, mask, printable, tail, variable_name
@@ -16,7 +20,8 @@ _LAUNCH_SECONDS = 10  # for an idle runner to start a staged cell
 _LONGEST_RENEWAL = 60
 _VRAM_PART = 0.85  # a card shows less than its nominal size, by up to an eighth with ECC on
 _LEAST_FREE_GB = 0.25
-_SETUP_LOG_BYTES = 2**18
+_LOG_BYTES = 2**18
+_PORTS = range(10_000, 30_000)
 
 
 class Session:
@@ -54,7 +59,6 @@ class Session:
         pod.row.nonce, pod.link, pod.silent, pod.note = hello.nonce, self._link, 0, None
         if hello.parked_ago is not None:
             apply_stop_time(pod, run.world.now() - hello.parked_ago)
-            pod.overdrawn |= pod.doubt is not None and pod.row.spent > pod.row.share
         pod.doubt = None
         self._absorb(hello.report)
         for attempt in list(pod.attempts.values()):
@@ -63,6 +67,8 @@ class Session:
         if pod.state == PodState.BOOTING:
             run.move(pod, PodState.PREPARING)
         elif pod.state == PodState.WORKING and not hello.report.running:
+            pod.row.prepared = []
+            pod.touch()
             run.move(pod, PodState.PREPARING, "it restarted, and is being set up again")
         run.commit()
 
@@ -75,21 +81,20 @@ class Session:
             self._pod.bell.ring()
 
     async def _start(self, hello: Hello) -> None:
-        run, pod, spec = self._run, self._pod, self._run.spec
+        run, pod, spec = self._run, self._pod, self._pod.pool.spec
         if flaw := await self._flaw(hello):
             run.retire(pod, flaw, Fault.HOST)
             run.commit()
             return
         recipe = spec.recipe
+        scripts = {"setup": recipe.setup or "true", "check": recipe.check or "true", "run": recipe.run}
+        scripts |= {"prepare": recipe.prepare} if recipe.prepare else {}
+        scripts |= {"service": recipe.service.run, "ready": recipe.service.ready or "true"} if recipe.service else {}
         own = {"FLEETD_POD": pod.name, "FLEETD_GPUS": str(pod.offer.gpus), "PYTHONUNBUFFERED": "1"}
-        job = Job(
-            bundle=run.world.home.bundle(run.id),
-            scripts={"setup": recipe.setup or "true", "check": recipe.check or "true", "run": recipe.run},
-            env=own | recipe.env | run.credentials.secrets,
-            setup_timeout=spec.setup_timeout,
-            timeout=spec.timeout,
-            stall=spec.stall,
-        )
+        # Pods on one machine share its ports.
+        own["FLEETD_PORT"] = str(_PORTS[zlib.crc32(pod.name.encode()) % len(_PORTS)])
+        env = own | recipe.env | run.credentials.secrets
+        job = Job(run.world.home.bundle(run.id), scripts, env, spec.setup_timeout, spec.stall)
         await self._link.start(job)
 
     async def _flaw(self, hello: Hello) -> str | None:
@@ -135,13 +140,13 @@ class Session:
             return
         logs = {}
         for step in filter(lambda step: getattr(run.spec.recipe, step), ended):
-            text = (await self._link.read_log(step, -_SETUP_LOG_BYTES)).decode(errors="replace")
+            text = (await self._link.read_log(step, -_LOG_BYTES)).decode(errors="replace")
             logs[step] = mask(text, run.credentials.hidden)
             run.folder.add_to_pod_log(pod.name, f"--- {step}\n{logs[step]}")
         if pod.state != PodState.PREPARING:
             return
         if failed:
-            why = cause(ended[failed], run.spec, run.spec.setup_timeout)
+            why = cause(ended[failed], pod.pool.spec, pod.pool.spec.setup_timeout)
             run.retire(pod, f"its {failed} {why}\n{tail(logs.get(failed, ''))}".strip(), Fault.SETUP)
         else:
             run.note_ready(pod)
@@ -159,6 +164,7 @@ class Session:
                 renewal = self._renew_at - run.world.now()
                 await pod.bell.wait(min(_LONGEST_RENEWAL, renewal) if renewal > 0 else _LONGEST_RENEWAL)
                 continue
+            running = pod.in_state_of(AttemptState.RUNNING) if orders.halt else []
             report = await self._link.send(orders)
             self._staged.update(orders.stage)
             self._recalled.update(orders.take_back)
@@ -170,6 +176,29 @@ class Session:
                     if attempt.row.state != AttemptState.ENDED:
                         attempts.give_back(run, pod, attempt)
                 run.commit()
+                for attempt in running:
+                    if attempt.row.state == AttemptState.RETURNED:
+                        await self._keep_log(attempt)
+
+    async def _keep_log(self, attempt: LiveAttempt) -> None:
+        """People cancel because a cell misbehaves, so its log is the one that they want."""
+        run, cell = self._run, attempt.cell
+        text = mask(
+            (await self._link.read_log(attempt.step, -_LOG_BYTES)).decode(errors="replace"), run.credentials.hidden
+        )
+        with suppress(DiskFull):
+            if cell.attempts == attempt.row.number:
+                cell.folder = run.folder.keep_halted(text, cell_folder(cell.id, cell.params), run.id, cell.attempts)
+                run.commit()
+
+    def _staged_form(self, attempt: LiveAttempt) -> Staged:
+        run, cell = self._run, attempt.cell
+        spec, base = run.variants[cell.variant], self._pod.pool.spec.recipe.env
+        shared = {name: value for name, value in spec.recipe.env.items() if base.get(name) != value}
+        shared |= {variable_name(axis): cell.params[axis] for axis in spec.affinity}
+        own = {variable_name(axis): value for axis, value in cell.params.items() if axis not in spec.affinity}
+        own |= {"FLEETD_CELL": cell.id, "FLEETD_ATTEMPT": str(attempt.row.number)}
+        return Staged(own, run.queue.work(attempt.place).group, shared, spec.timeout)
 
     def _orders(self) -> Orders:
         pod = self._pod
@@ -181,8 +210,7 @@ class Session:
             return Orders(timers=None if drilled else (0, 0))
         return Orders(
             stage={
-                each.step: {variable_name(axis): value for axis, value in each.cell.params.items()}
-                | {"FLEETD_CELL": each.cell.id, "FLEETD_ATTEMPT": str(each.row.number)}
+                each.step: self._staged_form(each)
                 for each in waiting
                 if each.step not in self._staged and not each.recalled
             },
@@ -195,17 +223,16 @@ class Session:
     def _timers(self, *, at_once: bool) -> tuple[float, float] | None:
         run, row, now = self._run, self._pod.row, self._run.world.now()
         # With no room here the lease runs out, and the pod parks with its results.
-        if not run.spec.provider.paid or run.disk_full:
+        if not run.spec.provider.paid or run.disk_full or (run.write_errors and self._share >= 0):
             return None
         if now < self._renew_at and row.share == self._share and not at_once:
             return None
-        run.tick()
-        left = min(seconds_bought(row.share - row.spent, row.rate), 366 * 86400)
+        left = min(seconds_bought(row.share - self._pod.spent(now), row.rate), 366 * 86400)
         if row.state != PodState.DRAINING:
             share = self_stop_in(left, row.margin)
         else:
             # Just after the moment at which the daemon would give up on it.
-            share = max(left - FORCE_MARGINS * row.margin / 2, grace(row.margin) if self._pod.overdrawn else 0)
+            share = max(left - FORCE_MARGINS * row.margin / 2, grace(row.margin) if row.reprieved else 0)
         self._share, row.stops_at = row.share, max(row.stops_at or 0, now + share)
         run.store.commit()
         self._renew_at = now + max(0.25, min(_LONGEST_RENEWAL, run.spec.lease / 4, share / 4))

@@ -33,7 +33,7 @@ class Supervisor:
     def __init__(self, run: LiveRun, pod: LivePod) -> None:
         self._run, self._pod = run, pod
         self._dials = Backoff(0.25, 4)
-        self._resumes = Backoff(2, 60)
+        self._resumes = Backoff(2, 120)
         self._releases = Backoff(0.5, 30)
         self._failed_releases = 0
         self._asked_for_log = self._refused = False
@@ -66,15 +66,15 @@ class Supervisor:
         try:
             listed = await account.provider.rent(order)
         except Unclear as error:
-            run.market.failed(pod.offer, error)
+            pod.pool.market.failed(pod.offer, error)
             run.tell("warning", f"it may or may not have been created ({error}); listings will tell", pod)
             account.keep_until = max(account.keep_until, run.world.now() + LATE_POD_SECONDS)
         except ProviderError as error:
-            run.market.failed(pod.offer, error)
+            pod.pool.market.failed(pod.offer, error)
             refused = isinstance(error, Refused)
             run.blame(pod, str(error), Fault.REFUSED if refused else None)
-            pod.row.spent = 0
-            run.close(pod, f"{pod.offer.label} was refused: {error}" if refused else None)
+            pod.row.spent, pod.row.metered_at = 0, run.world.now()
+            run.close(pod, None)
             run.commit()
             return False
         else:
@@ -141,21 +141,27 @@ class Supervisor:
             self._checked = pod.doubt
             await self._check_bill()
             return
-        if run.disk_full or not may_restart(pod.view(), [other.view() for other in run.pods.values()]):
+        now = run.world.now()
+        if not run.account.healthy:
+            await self._pause(2)
+            return
+        if run.disk_full or not may_restart(pod.view(run.queue, now), run.views(now)):
             pod.note = f"it waits for {'room for its results' if run.disk_full else 'budget that other pods hold'}"
             await self._pause(2)
             return
         assert row.provider_id
-        now = run.world.now()
+        storage = row.rate
         # Saved first: a start whose reply is lost bills all the same.
         set_rate(row, max(row.rate, pod.offer.rate), now)
         row.rescued, row.seen_at = True, now
         row.stops_at = now + seconds_bought(row.share - row.spent, row.rate) + grace(row.margin) if row.rate else None
-        pod.hear(now)
+        pod.heard_at = now
         run.commit()
         try:
             await run.account.provider.resume(row.provider_id)
         except ProviderError as error:
+            if not isinstance(error, Unclear) and pod.state == PodState.PARKED:
+                row.rate = storage
             if not self._refused:
                 self._refused = True
                 run.tell("warning", f"it won't start yet, and its results wait on its disk: {error}", pod)
@@ -182,7 +188,7 @@ class Supervisor:
                 run.tell("warning", f"{pod.note}. fleetd keeps trying", pod)
                 run.commit()
             # A host of one's own costs nothing, so it need not hold up the run for ever.
-            if not run.spec.provider.paid and (pod.forced or pod.in_state > run.spec.boot_timeout / 10):
+            if not run.spec.provider.paid and (pod.forced or pod.in_state > pod.pool.spec.boot_timeout / 10):
                 run.tell("warning", "its folder stays on the host until `fleetd reap` can reach it", pod)
                 pod.vanished = True
         if not pod.vanished:

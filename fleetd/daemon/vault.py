@@ -1,7 +1,5 @@
 """A run's key and secrets, in a 0600 file from its submission until its last pod is gone."""
 
-from collections.abc import Collection
-
 from pydantic import ValidationError
 
 from fleetd.shared.files import write_atomically
@@ -25,7 +23,5 @@ class Vault:
     def drop(self, run_id: str) -> None:
         (self._folder / run_id).unlink(missing_ok=True)
 
-    def keep_only(self, run_ids: Collection[str]) -> None:
-        for file in self._folder.iterdir():
-            if file.name not in run_ids:
-                file.unlink()
+    def everything(self) -> dict[str, Credentials]:
+        return {file.name: found for file in self._folder.iterdir() if (found := self.load(file.name))}

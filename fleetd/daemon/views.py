@@ -1,11 +1,12 @@
 """Runs as JSON. Keys that begin with `_` are for the command line's own display."""
 
-from pathlib import Path
+from collections.abc import Sequence
+from dataclasses import astuple
 from typing import Any
 
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.run import LiveRun
-from fleetd.planner.forecast import eta
+from fleetd.planner.forecast import Forecast, Range
 from fleetd.results.folder import ResultsFolder
 from fleetd.shared.states import AttemptState, PodState
 from fleetd.shared.text import describe
@@ -15,8 +16,7 @@ from fleetd.store.tables import Run
 Json = dict[str, Any]
 
 
-def results(store: Store, row: Run) -> list[Json]:
-    folder = ResultsFolder(Path(row.results))
+def results(folder: ResultsFolder, cells: Sequence[Any]) -> list[Json]:
     return [
         {
             "id": cell.id,
@@ -29,20 +29,21 @@ def results(store: Store, row: Run) -> list[Json]:
             "attempts": cell.attempts,
             "error": cell.error,
         }
-        for cell in store.cells(row.id)
+        for cell in cells
     ]
 
 
-def _pod(pod: LivePod) -> Json:
+def _pod(pod: LivePod, now: float) -> Json:
     running = pod.in_state_of(AttemptState.RUNNING)
     return {
         "name": pod.name,
         "state": pod.state,
         "gpu": pod.offer.label,
         "rate": round(pod.row.rate, 6),
-        "spend": round(pod.row.spent, 6),
+        "spend": round(pod.spent(now), 6),
         "cell": describe(running[0].cell.params) if running and pod.state != PodState.PARKED else None,
-        "note": pod.note,
+        "progress": running[0].throughput.fraction if running else None,
+        "note": pod.note or ("preparing" if running and running[0].preparing else None),
     }
 
 
@@ -54,20 +55,22 @@ def _held_up_by(run: LiveRun) -> str | None:
     stuck = next((pod for pod in run.pods.values() if pod.note and pod.state == PodState.PARKED), None)
     if stuck:
         return f"{stuck.name} is parked: {stuck.note}"
-    return run.market.reason if run.queue.cells and not run.row.ending else None
+    return None if run.row.ending else run.waiting_for
 
 
 def status(store: Store, row: Run, live: LiveRun | None) -> Json:
     cells = store.count_cells(row.id)
-    state, reason, seconds, pods = str(row.state), row.reason, None, []
+    state, reason, ahead, pods = str(row.state), row.reason, None, []
     if live:
-        seconds = eta(live.snapshot(), live.tick())
-        spend, reason, pods = live.spend, _held_up_by(live), list(live.pods.values())
+        ahead, spend, reason, pods = live.forecast(), live.spend, _held_up_by(live), list(live.pods.values())
         if reason and not row.ending and all(pod.order for pod in pods):
             state = "waiting"
     else:
         spend = sum(pod.spent for pod in store.pods(row.id))
-        seconds = 0 if cells["done"] + cells["failed"] == sum(cells.values()) else None
+        if cells["done"] + cells["failed"] == sum(cells.values()):
+            ahead = Forecast(Range(0, 0, 0), Range(0, 0, 0))
+    eta = [round(seconds, 1) for seconds in astuple(ahead.seconds)] if ahead else None
+    cost = [round(spend + dollars, 6) for dollars in astuple(ahead.dollars)] if ahead else None
     return {
         "run": row.id,
         "name": row.name,
@@ -79,12 +82,15 @@ def status(store: Store, row: Run, live: LiveRun | None) -> Json:
         "pods": {
             "live": len(pods),
             "parked": sum(pod.state == PodState.PARKED for pod in pods),
-            "each": [_pod(pod) for pod in pods],
+            "each": [_pod(pod, live.world.now()) for pod in pods] if live else [],
         },
         "spend": round(spend, 6),
         "budget": row.spec["budget"],
         "burn_rate": round(sum(pod.row.rate for pod in pods), 6),
-        "eta_seconds": None if seconds is None else round(seconds, 1),
+        "eta_seconds": eta and eta[1],
+        "eta_interval": eta and eta[::2],
+        "projected_cost": cost and cost[1],
+        "projected_cost_interval": cost and cost[::2],
         "_live": live is not None,
         "_ending": row.ending,
         "_seconds": (row.ended_at or (live.world.now() if live else row.created_at)) - row.created_at,

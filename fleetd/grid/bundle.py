@@ -10,7 +10,7 @@ from typing import IO
 
 from fleetd.grid.document import Document
 from fleetd.shared.errors import UserError
-from fleetd.shared.files import RESULTS_LOCK
+from fleetd.shared.files import RESULTS_LOCK, expand_home
 from fleetd.shared.text import suggestion
 
 _CACHES = frozenset(
@@ -25,7 +25,7 @@ def select(document: Document, entries: list[str], skip: Collection[Path]) -> di
     chosen: dict[str, Path] = {}
     for index, entry in enumerate(entries):
         place = ("files", index)
-        if not Path(os.path.normpath(base / Path(entry).expanduser())).is_relative_to(base):
+        if not Path(os.path.normpath(base / expand_home(entry))).is_relative_to(base):
             raise document.error(
                 place,
                 f'files: "{entry}" is outside the grid file\'s folder; move it in, or link to it from there',

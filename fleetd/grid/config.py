@@ -12,6 +12,8 @@ from pydantic import AfterValidator, BeforeValidator
 from fleetd.grid.document import Document
 from fleetd.grid.schema import Dollars, Section, Text, Texts
 from fleetd.shared.errors import UserError
+from fleetd.shared.files import expand_home
+from fleetd.shared.keys import KEY_VARIABLES
 from fleetd.shared.spec import ProviderSettings
 from fleetd.shared.text import suggestion
 
@@ -79,6 +81,10 @@ class Config:
     def provider(self, name: str) -> ProviderSettings:
         if name in self.providers:
             return self.providers[name]
+        if name in KEY_VARIABLES:
+            raise UserError(
+                f'provider "{name}" is not supported by this version of fleetd; use {" or ".join(self.providers)}'
+            )
         advice = suggestion(name, self.providers) or (
             f"; use one of {', '.join(self.providers)}, or describe your own hosts in {self.path}"
         )
@@ -107,7 +113,7 @@ def _settings(document: Document, name: str, entry: _Provider) -> ProviderSettin
     if kind == "ssh" and not entry.hosts:
         raise document.error(place, f'provider "{name}" needs "hosts", such as [gpu1, me@gpu2:2222]')
     for key in given.keys() & {"identity_file", "known_hosts"}:
-        given[key] = str(document.path.parent / Path(given[key]).expanduser())
+        given[key] = str(document.path.parent / expand_home(given[key]))
     defaults = _BUILT_IN[kind].model_dump() if kind in _BUILT_IN else {}
     return ProviderSettings.model_validate(defaults | given | {"name": name, "kind": kind})
 

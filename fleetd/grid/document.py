@@ -150,13 +150,21 @@ class Document:
 
 
 def _unknown_key(model: Any, place: Place, key: str) -> str:
-    for part in place[:-1]:
-        if isinstance(model, type) and issubclass(model, BaseModel):
-            model = model.model_fields[str(part)].annotation
-        else:
-            model = typing.get_args(model)[-1]
+    parts = iter(place[:-1])
+    for part in parts:
+        annotation = model.model_fields[part].annotation
+        if typing.get_origin(annotation) in (list, dict):
+            next(parts)
+        model = _section_in(annotation)
     name = str(place[-1])
     if name in getattr(model, "UNSUPPORTED", ()):
         return f'"{key}" is not supported by this version of fleetd; remove it'
     known = list(model.model_fields)
     return f'unknown key "{key}"' + (suggestion(name, known) or f"; the keys here are {', '.join(known)}")
+
+
+def _section_in(annotation: Any) -> Any:
+    """The model inside a list, a mapping or an optional."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section_in, typing.get_args(annotation))), None)

@@ -10,14 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
-from fleetd.grid import bundle
+from fleetd.grid import bundle, overrides
+from fleetd.grid.checks import check_commands, check_variables
 from fleetd.grid.config import Config, provider_key
 from fleetd.grid.document import Document
-from fleetd.grid.estimate import estimate_all
-from fleetd.grid.matrix import Params, expand
+from fleetd.grid.matrix import affinity_names, expand
 from fleetd.grid.schema import DEFAULT_CANARY, GridFile
 from fleetd.shared.errors import UserError
-from fleetd.shared.keys import KEY_VARIABLES, all_keys, without_keys
+from fleetd.shared.files import expand_home
+from fleetd.shared.keys import all_keys, without_keys
 from fleetd.shared.spec import (
     CellSpec,
     Credentials,
@@ -25,12 +26,14 @@ from fleetd.shared.spec import (
     ProviderSettings,
     Recipe,
     RunSpec,
+    Service,
+    Variant,
 )
-from fleetd.shared.text import VARIABLE, variable_name
 
 DEFAULT_PAID_PODS = 4
 DEFAULT_IMAGES = {"runpod": "runpod/pytorch:1.0.3-cu1281-torch291-ubuntu2404"}
 DEFAULT_IMAGE_CUDA = "12.8"  # on an older driver the default image's container never starts
+_NAME_A_PROVIDER = 'a grid that names a GPU must name a provider; add "provider: runpod" (or local) to pods'
 # A shell sets these itself, and some refuse to be given them.
 _NOT_INHERITED = {"_", "PWD", "OLDPWD", "SHLVL", "SHELLOPTS", "BASHOPTS", "UID", "EUID", "PPID", "FLEETD_TAG"}
 
@@ -60,19 +63,31 @@ def load_grid(
     document = Document(path / "grid.yaml" if path.is_dir() else path)
     grid = document.validate(GridFile)
     params = expand(document, grid.matrix, grid.exclude)
-    _check_variables(document, grid, params[0], environ)
+    check_variables(document, grid, params[0], environ)
+    check_commands(document, grid, environ)
     provider = _provider(document, grid, flags, config)
     needs = _needs(grid, provider, environ)
-    estimates = _estimates(document, grid, params)
+    merged = overrides.merge(document, grid, params)
+    estimates = [overrides.estimates(document, each, params) for each in merged]
+    variants = [_variant(document, each.grid, provider, flags, environ) for each in merged if grid.overrides]
 
     file = document.path.parent.resolve() / document.path.name
     name = grid.name or (file.parent.name if file.stem == "grid" else file.stem) or "grid"
-    results = _results_folder(document, file.parent / Path(grid.results or f"results/{name}").expanduser())
+    results = _results_folder(document, file.parent / expand_home(grid.results or f"results/{name}"))
     shipped = bundle.select(document, grid.files, skip=[results, home])
     digests = bundle.pack(shipped, archive, all_keys(environ))
     digests.pop(file.name, None)
 
-    recipe = Recipe(run=grid.run, setup=grid.setup, check=grid.check, env=grid.env, image=needs.image, files=digests)
+    recipe = Recipe(
+        run=grid.run,
+        setup=grid.setup,
+        check=grid.check,
+        prepare=grid.prepare,
+        service=Service(**grid.service.model_dump()) if grid.service else None,
+        env=grid.env,
+        image=needs.image,
+        files=digests,
+    )
     spec = RunSpec(
         name=name,
         results=str(results),
@@ -91,14 +106,33 @@ def load_grid(
         lease=grid.limits.lease,
         stall=grid.limits.stall,
         git_commit=_git_commit(file.parent),
+        affinity=affinity_names(document, grid.matrix, grid.affinity, params),
+        finish_within=grid.limits.finish_within,
+        variants=tuple(variants),
     )
-    # Unset fields are left out, so that a field added later changes no stored cell's id.
-    salt = _hash(recipe.model_dump(exclude_defaults=True))
-    cells = [
-        CellSpec(id=_hash([salt, values]), params=values, estimate=estimate)
-        for values, estimate in zip(params, estimates, strict=True)
-    ]
-    return Grid(document, spec, cells)
+    cells: dict[int, CellSpec] = {}
+    for number, own in enumerate(spec.specs):
+        # Unset fields are left out, so that a field added later changes no stored cell's id.
+        salt = _hash(own.recipe.model_dump(exclude_defaults=True))
+        for index, estimate in zip(merged[number].cells, estimates[number], strict=True):
+            cell_id = _hash([salt, params[index]])
+            cells[index] = CellSpec(id=cell_id, params=params[index], estimate=estimate, variant=number)
+    return Grid(document, spec, [cells[index] for index in range(len(params))])
+
+
+def _variant(
+    document: Document, grid: GridFile, provider: ProviderSettings, flags: Flags, environ: Mapping[str, str]
+) -> Variant:
+    if grid.pods.gpu and not (grid.pods.provider or flags.provider):
+        raise document.error(("overrides",), _NAME_A_PROVIDER)
+    return Variant(
+        needs=_needs(grid, provider, environ),
+        env=grid.env,
+        timeout=grid.timeout,
+        retries=grid.retries,
+        boot_timeout=grid.pods.boot_timeout,
+        setup_timeout=grid.pods.setup_timeout,
+    )
 
 
 def gather_credentials(spec: RunSpec, environ: Mapping[str, str], document: Document | None = None) -> Credentials:
@@ -111,6 +145,7 @@ def gather_credentials(spec: RunSpec, environ: Mapping[str, str], document: Docu
         secrets={name: environ[name] for name in spec.secrets},
         environ=_inherited(environ) if spec.provider.kind == "local" else {},
         ssh_agent=environ.get("SSH_AUTH_SOCK"),
+        provider=spec.provider,
     )
 
 
@@ -127,39 +162,11 @@ def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def _check_variables(document: Document, grid: GridFile, params: Params, environ: Mapping[str, str]) -> None:
-    taken = {variable_name(axis): "an axis" for axis in params}
-    keys = all_keys(environ)
-    entries: list[tuple[str, str | int, str, str]] = [("env", name, name, text) for name, text in grid.env.items()]
-    entries += [("secrets", index, name, environ.get(name, "")) for index, name in enumerate(grid.secrets)]
-    for section, position, name, value in entries:
-        if not VARIABLE.fullmatch(name):
-            problem = "each entry must be a variable's name, such as HF_TOKEN"
-        elif name in KEY_VARIABLES.values() or any(key in value for key in keys):
-            problem = f"{name} would put your provider key on the pods; remove it"
-        elif name.startswith("FLEETD_"):
-            problem = f"{name} is reserved for fleetd; rename it"
-        elif name in taken:
-            problem = f"{name} is already {taken[name]}; rename one"
-        elif section == "env" and name == "PATH" and "$" in value:
-            problem = 'values are not expanded; put "export PATH=..." in "setup" instead'
-        else:
-            taken[name] = f'in "{section}"'
-            continue
-        raise document.error((section, position), f"{section}: {problem}")
-    for section in ("matrix", "setup", "check", "run"):
-        if any(key in str(getattr(grid, section)) for key in keys):
-            raise document.error((section,), f"{section}: this would put your provider key on the pods; remove it")
-
-
 def _provider(document: Document, grid: GridFile, flags: Flags, config: Config) -> ProviderSettings:
     if flags.provider:
         return config.provider(flags.provider)
     if grid.pods.provider is None and grid.pods.gpu:
-        raise document.error(
-            ("pods", "gpu"),
-            'a grid that names a GPU must name a provider; add "provider: runpod" (or local) to pods',
-        )
+        raise document.error(("pods", "gpu"), _NAME_A_PROVIDER)
     try:
         return config.provider(grid.pods.provider or "local")
     except UserError as error:
@@ -187,15 +194,6 @@ def _needs(grid: GridFile, provider: ProviderSettings, environ: Mapping[str, str
         disk=pods.disk,
         visible_gpus=visible,
     )
-
-
-def _estimates(document: Document, grid: GridFile, params: list[Params]) -> list[float] | list[None]:
-    if grid.estimate is None:
-        return [None] * len(params)
-    try:
-        return estimate_all(grid.estimate, params)
-    except ValueError as error:
-        raise document.error(("estimate",), f"estimate: {error}") from None
 
 
 def _results_folder(document: Document, path: Path) -> Path:

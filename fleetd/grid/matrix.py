@@ -4,6 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from fleetd.grid.document import Document, Place, Value
 from fleetd.shared.text import VARIABLE, count, suggestion, variable_name
@@ -96,40 +97,60 @@ def _check_names(document: Document, axes: dict[str, list[Params]]) -> None:
             raise document.error(("matrix", axis), f'axis "{name}" {problem}')
 
 
+def matching(document: Document, place: Place, rule: dict[str, Value], cells: list[Params], key: str) -> set[int]:
+    """The cells that a rule under `key` names. It compares text, and must match some."""
+    wanted = dict(_conditions(document, place, rule, {variable_name(name): name for name in cells[0]}, key))
+    if not wanted:
+        raise document.error(place, f"this {key} rule is empty; name an axis and a value")
+    for name, texts in wanted.items():
+        present = {cell[name] for cell in cells}
+        for text in texts - present:
+            advice = suggestion(text, present) or "; values are compared as written"
+            raise document.error(place, f'{key} matches no cell: "{name}" is never "{text}"{advice}')
+    matched = {i for i, cell in enumerate(cells) if all(cell[name] in wanted[name] for name in wanted)}
+    if not matched:
+        raise document.error(place, f"this {key} rule matches no cell; correct or remove it")
+    return matched
+
+
+def affinity_names(document: Document, matrix: dict[str, Any], axes: list[str], cells: list[Params]) -> tuple[str, ...]:
+    """The values that `affinity` names. A record's axis, or one of its fields, brings each field that goes with it."""
+    names: dict[str, None] = {}
+    for axis in axes:
+        known = {variable_name(name): name for name in [*cells[0], *matrix]}
+        if (name := known.get(variable_name(axis.removeprefix("$")))) is None:
+            advice = suggestion(axis, known) or f"; the axes are {', '.join(matrix)}"
+            raise document.error(("affinity",), f'affinity names "{axis}", which is not an axis{advice}')
+        for owner, values in matrix.items():
+            records = _axis(document, owner, values)
+            if name == owner or name in records[0]:
+                kinds = len({record.get(name) for record in records})
+                along = (field for field in records[0] if len({(r.get(name), r[field]) for r in records}) == kinds)
+                names |= dict.fromkeys(records[0] if name == owner else along)
+    return tuple(names)
+
+
 def _excluding(document: Document, cells: list[Params], rules: list[dict[str, Value]]) -> list[Params]:
-    names = {variable_name(name): name for name in cells[0]}
     dropped: set[int] = set()
     for number, rule in enumerate(rules):
-        place = ("exclude", number)
-        wanted = dict(_conditions(document, place, rule, names))
-        if not wanted:
-            raise document.error(place, "this exclude rule is empty; name an axis and a value")
-        for name, texts in wanted.items():
-            present = {cell[name] for cell in cells}
-            for text in texts - present:
-                advice = suggestion(text, present) or "; values are compared as written"
-                raise document.error(place, f'exclude matches no cell: "{name}" is never "{text}"{advice}')
-        matched = {i for i, cell in enumerate(cells) if all(cell[name] in wanted[name] for name in wanted)}
-        if not matched:
-            raise document.error(place, "this exclude rule matches no cell; correct or remove it")
-        dropped |= matched
+        dropped |= matching(document, ("exclude", number), rule, cells, "exclude")
     if len(dropped) == len(cells):
         raise document.error(("exclude",), "exclude removes every cell; loosen it")
     return [cell for index, cell in enumerate(cells) if index not in dropped]
 
 
 def _conditions(
-    document: Document, place: Place, rule: dict[str, Value], names: dict[str, str], prefix: str = ""
+    document: Document, place: Place, rule: dict[str, Value], names: dict[str, str], under: str, prefix: str = ""
 ) -> Iterator[tuple[str, set[str]]]:
     for key, value in rule.items():
         name = prefix + key
         if isinstance(value, dict):
-            yield from _conditions(document, (*place, key), value, names, f"{name}_")
+            yield from _conditions(document, (*place, key), value, names, under, f"{name}_")
             continue
         if variable_name(name) not in names:
             advice = suggestion(name, names.values()) or f"; the axes are {', '.join(names.values())}"
-            raise document.error((*place, key), f'exclude names "{name}", which is not an axis{advice}')
+            raise document.error((*place, key), f'{under} names "{name}", which is not an axis{advice}')
         texts = value if isinstance(value, list) else [value]
         if not all(isinstance(text, str) for text in texts):
-            raise document.error((*place, key), f'exclude: "{name}" must be a value or a list of values')
+            raise document.error((*place, key), f'{under}: "{name}" must be a value or a list of values')
         yield names[variable_name(name)], set(map(str, texts))

@@ -110,30 +110,55 @@ class Pods(Section):
 
 
 class Limits(Section):
-    UNSUPPORTED = ("finish_within",)
-
     budget: Dollars | None = None
+    finish_within: Duration | None = None
     lease: Duration = 600
     stall: Duration = 900
 
 
+Env = Annotated[dict[str, str], BeforeValidator(lambda value: value or {})]
+Retries = Annotated[int, BeforeValidator(lambda value: parse_count(value, least=0))]
+
+
+class Service(Section):
+    run: Text
+    ready: Text | None = None
+
+
+def _service(value: object) -> object:
+    return {"run": value} if isinstance(value, str) else value
+
+
+class Override(Section):
+    when: dict[str, Any]
+    pods: Pods = Pods()
+    env: Env = {}
+    estimate: Text | None = None
+    timeout: Duration | None = None
+    retries: Retries = 1
+
+
 class GridFile(Section):
-    UNSUPPORTED = ("cells", "affinity", "prepare", "service", "verify", "metrics", "overrides", "bucket")
+    UNSUPPORTED = ("cells", "verify", "metrics", "bucket")
 
     name: Annotated[str, AfterValidator(_name)] | None = None
     matrix: Any
     exclude: Annotated[list[dict[str, Any]], BeforeValidator(_listed)] = []
     files: Texts = []
-    env: Annotated[dict[str, str], BeforeValidator(lambda value: value or {})] = {}
+    env: Env = {}
     secrets: Texts = []
     setup: Text | None = None
     check: Text | None = None
+    affinity: Texts = []
+    prepare: Text | None = None
+    service: Annotated[Service, BeforeValidator(_service)] | None = None
     run: Text
     outputs: Annotated[list[Annotated[Text, AfterValidator(_output)]], BeforeValidator(_listed)] = []
     estimate: Text | None = None
     timeout: Duration | None = None
-    retries: Annotated[int, BeforeValidator(lambda value: parse_count(value, least=0))] = 1
+    retries: Retries = 1
     results: Text | None = None
     canary: Annotated[float, BeforeValidator(_canary)] | None = None  # 0 is off
     pods: Pods = Pods()
     limits: Limits = Limits()
+    overrides: Annotated[list[Override], BeforeValidator(_listed)] = []

@@ -50,6 +50,13 @@ def parse_dollars(value: object) -> float:
     return float(match[1])
 
 
+def parse_parameters(value: object) -> float:
+    match = re.fullmatch(rf"({_NUMBER})\s*([mbt])", _text(value))
+    if not match or not 0 < float(match[1]) < 1e6:
+        raise ValueError(f'"{value}" is not a number of parameters such as 30B or 350M')
+    return float(match[1]) * {"m": 1e6, "b": 1e9, "t": 1e12}[match[2]]
+
+
 def parse_count(value: object, least: int = 1) -> int:
     text = _text(value)
     if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < least:

@@ -2,72 +2,102 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from statistics import median
 
-from fleetd.planner.model import PodView, Snapshot, Work
+from fleetd.planner.model import PodView, Pool
+from fleetd.planner.work import Work
 from fleetd.shared.offers import Offer
 from fleetd.shared.states import Fault
 
 # Renting stops at MAX_STRIKES, so a grid that can't work costs two pods, and bad hosts get three tries.
-STRIKES = {Fault.SETUP: 6, Fault.CELLS: 6, Fault.BOOT: 4, Fault.HOST: 4, Fault.REFUSED: 2, Fault.LOST: 1}
+STRIKES = {Fault.SETUP: 6, Fault.CELLS: 6, Fault.BOOT: 4, Fault.HOST: 4, Fault.REFUSED: 2, Fault.LOST: 1, Fault.SLOW: 0}
 MAX_STRIKES = 12
 SUSPECT_STREAK = 2  # from here on a pod gets one cell at a time, each unlike those that failed
 BAD_STREAK = 5
 BAD_NEW_STREAK = 3  # enough for a pod that never passed a cell, where others did and none is left to try
 MAX_LOSSES = 3  # lost pods after which the cell itself is taken for the cause
+_PROBES = 3
 _FAULTS_PER_OFFER = 2
-_PROBE_CHOICE = 200
+_SLOW = 1.5  # times as long as its peers take
+_SLOW_CELLS = 2
 
 
-def may_replace(snapshot: Snapshot) -> bool:
-    faults = sum(pod.fault not in (None, Fault.LOST) for pod in snapshot.past)
-    return snapshot.strikes < MAX_STRIKES and faults < 2 * snapshot.spec.max_pods + 6
+def may_replace(pool: Pool) -> bool:
+    faults = sum(pod.fault not in (None, Fault.LOST) for pod in pool.past)
+    return pool.strikes < MAX_STRIKES and faults < 2 * pool.spec.max_pods + 6
 
 
-def bad_locations(snapshot: Snapshot) -> frozenset[str]:
-    at_fault = (Fault.BOOT, Fault.HOST, Fault.CELLS)
-    return frozenset(pod.location for pod in snapshot.past if pod.fault in at_fault and pod.location)
+def bad_locations(pool: Pool) -> frozenset[str]:
+    at_fault = (Fault.BOOT, Fault.HOST, Fault.CELLS, Fault.SLOW)
+    return frozenset(pod.location for pod in pool.past if pod.fault in at_fault and pod.location)
 
 
-def usable_offers(snapshot: Snapshot) -> list[Offer]:
+def cost_of_work(pool: Pool, offer: Offer) -> float:
+    """A GPU that has not been measured is taken to be as fast as those that have."""
+    return offer.rate * pool.fit.slowness(offer.label)
+
+
+def usable_offers(pool: Pool) -> list[Offer]:
     """Best first. On one's own machines an offer is a host, so one that keeps failing is dropped."""
-    faults = Counter(pod.offer for pod in snapshot.past if pod.fault not in (None, Fault.LOST))
-    if snapshot.spec.provider.paid:
-        refusals = Counter(pod.offer for pod in snapshot.past if pod.fault == Fault.REFUSED)
-        offers = [offer for offer in snapshot.offers if refusals[offer.key] < _FAULTS_PER_OFFER]
-        return sorted(offers, key=lambda offer: faults[offer.key] >= _FAULTS_PER_OFFER)
-    doubts = Counter(pod.offer for pod in snapshot.past)
-    offers = [offer for offer in snapshot.offers if faults[offer.key] < _FAULTS_PER_OFFER]
-    return sorted(offers or snapshot.offers, key=lambda offer: doubts[offer.key])
+    faults = Counter(pod.offer for pod in pool.past if pod.fault not in (None, Fault.LOST))
+    if pool.spec.provider.paid:
+        refusals = Counter(pod.offer for pod in pool.past if pod.fault == Fault.REFUSED)
+        offers = [offer for offer in pool.offers if refusals[offer.key] < _FAULTS_PER_OFFER]
+        return sorted(offers, key=lambda offer: (faults[offer.key] >= _FAULTS_PER_OFFER, cost_of_work(pool, offer)))
+    doubts = Counter(pod.offer for pod in pool.past)
+    offers = [offer for offer in pool.offers if faults[offer.key] < _FAULTS_PER_OFFER]
+    return sorted(offers or pool.offers, key=lambda offer: doubts[offer.key])
 
 
-def _proven_elsewhere(snapshot: Snapshot, pod: PodView) -> bool:
-    return any(other.active and other.passed and other.location != pod.location for other in snapshot.pods)
+def _proven_elsewhere(pool: Pool, pod: PodView) -> bool:
+    return any(other.active and other.passed and other.location != pod.location for other in pool.pods)
 
 
-def can_be_blamed(snapshot: Snapshot, pod: PodView) -> bool:
+def can_be_blamed(pool: Pool, pod: PodView) -> bool:
     """Another pod is worth a try only if it can be on another machine."""
-    return snapshot.spec.provider.paid or _proven_elsewhere(snapshot, pod)
+    return pool.spec.provider.paid or _proven_elsewhere(pool, pod)
 
 
-def is_suspect(snapshot: Snapshot, pod: PodView) -> bool:
-    return len(pod.failed) >= SUSPECT_STREAK and (snapshot.spec.provider.paid or len(snapshot.offers) > 1)
+def is_suspect(pool: Pool, pod: PodView) -> bool:
+    return len(pod.failed) >= SUSPECT_STREAK and (pool.spec.provider.paid or len(pool.offers) > 1)
 
 
-def is_bad(snapshot: Snapshot, pod: PodView, *, out_of_work: bool = False) -> bool:
-    unproven = out_of_work and not pod.passed and snapshot.finished > 0
-    return len(pod.failed) >= (BAD_NEW_STREAK if unproven else BAD_STREAK) and can_be_blamed(snapshot, pod)
+def is_bad(pool: Pool, pod: PodView, *, out_of_work: bool = False) -> bool:
+    unproven = out_of_work and not pod.passed and pool.finished > 0
+    # A slice of like cells can all fail before it is taken back, which says nothing about the host.
+    tested = (
+        len(pod.failed) >= BAD_NEW_STREAK
+        if unproven
+        else len(pod.failed) >= BAD_STREAK and pod.failed_probes >= _PROBES
+    )
+    return tested and can_be_blamed(pool, pod)
 
 
-def leaves_its_failures(snapshot: Snapshot, pod: PodView) -> bool:
+def leaves_its_failures(pool: Pool, pod: PodView) -> bool:
     """A pod that has passed nothing leaves its retries to another, unless that one would be a third."""
-    if pod.passed or not pod.failed or not can_be_blamed(snapshot, pod) or not may_replace(snapshot):
+    if pod.passed or not pod.failed or not can_be_blamed(pool, pod) or not may_replace(pool):
         return False
-    others_failed = snapshot.past or any(other.failed for other in snapshot.pods if other.name != pod.name)
-    return snapshot.finished > 0 or not others_failed
+    others_failed = pool.past or any(other.failed for other in pool.pods if other.name != pod.name)
+    return pool.finished > 0 or not others_failed
 
 
 def probe(pod: PodView, candidates: Sequence[Work]) -> Work:
     """The cell least like those that failed here, and of those the shortest."""
     failed = Counter(pair for work in pod.failed for pair in work.params.items())
-    spread = candidates[:: -max(1, len(candidates) // _PROBE_CHOICE)]
-    return min(spread, key=lambda work: sum(failed[pair] for pair in work.params.items()))
+    return min(candidates, key=lambda work: (sum(failed[pair] for pair in work.params.items()), work.weight))
+
+
+def is_slow(pool: Pool, pod: PodView) -> bool:
+    """Far slower than its peers on the same GPU, with enough work left for a new pod to repay its start."""
+    if pod.passed < _SLOW_CELLS or not pool.spec.provider.paid or pod.slowness < 1.1:
+        return False
+    peers = [
+        other.slowness
+        for other in pool.active
+        if other.offer.key == pod.offer.key and other.passed and other is not pod
+    ]
+    if not peers or (ratio := pod.slowness / median(peers)) < _SLOW:
+        return False
+    wasted = pool.unstarted_weight / len(pool.active) * (1 - 1 / ratio)
+    in_stock = not pool.offers or any(offer.in_stock for offer in pool.offers)
+    return wasted > 2 * (pool.boot_seconds + (pool.prepare_seconds() or 0)) and may_replace(pool) and in_stock

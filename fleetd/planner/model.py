@@ -1,34 +1,20 @@
 """What the planner is told, and what it can ask for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from fleetd.planner.durations import Fit, Timing
+from fleetd.planner.lineup import Lineup
+from fleetd.planner.work import Held, Work
 from fleetd.shared.offers import Offer
 from fleetd.shared.spec import RunSpec
 from fleetd.shared.states import STARTING, Fault, PodState, RunState
 
-
-@dataclass(frozen=True, slots=True)
-class Work:
-    """A cell that has no result yet."""
-
-    key: int
-    weight: float  # the user's estimate, or 1
-    params: Mapping[str, str] = field(default_factory=dict)
-    failed_on: str | None = None
+BOOT_GUESS = {True: 120.0, False: 1.0}  # seconds, for a paid pod and a free one
 
 
-@dataclass(frozen=True, slots=True)
-class Held:
-    """An attempt in a pod's slice."""
-
-    step: str
-    work: Work
-    started_at: float | None = None
-    recalled: bool = False
-
-
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class PodView:
     name: str
     state: PodState
@@ -36,16 +22,22 @@ class PodView:
     location: str = ""
     linked: bool = True
     waiting: Sequence[Held] = ()
+    waiting_weight: float = 0
     running: Held | None = None
+    timing: Timing | None = None  # of the running cell, once its `prepare` is over
+    busy_for: float = 0  # the seconds that the running cell is expected to go on
+    slowness: float = 1  # beside the run's other pods
+    prepared: Collection[int] = ()  # groups
+    age: float = 0
     unfetched: int = 0
     passed: int = 0
     failed: Sequence[Work] = ()  # since its last pass
+    failed_probes: int = 0  # of those, the cells that were chosen for being unlike the others
     rate: float = 0
     spent: float = 0
     share: float = 0
     margin: float = 0
-    rescued: bool = False
-    overdrawn: bool = False  # it was found past its share, after a time away
+    reprieved: bool = False  # it gets one try at being fetched, whatever is left of its share
     # Both count only the time in which a fault could not have been ours.
     silent: float = 0
     in_state: float = 0
@@ -73,40 +65,76 @@ class PastPod:
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Pool:
+    """The cells that need the same kind of pod, and the pods of that kind. Without `overrides` there is one."""
+
+    id: int
     spec: RunSpec
-    queue: Sequence[Work]  # longest first
-    queued_weight: float
+    queue: Lineup
+    fit: Fit
     pods: Sequence[PodView] = ()  # all that are not gone
     past: Sequence[PastPod] = ()
-    spent_on_gone: float = 0
     offers: Sequence[Offer] = ()
     may_rent: bool = False  # the offers and the listing are fresh, and no pause is in force
-    may_assign: bool = True
-    estimated: bool = False  # whether the weights are the user's seconds
     finished: int = 0
-    pace: float | None = None  # measured seconds for a unit of weight
     boot: float | None = None  # measured seconds from renting a pod to its first cell
+    prepares: Mapping[int, float] = field(default_factory=dict)  # measured seconds to take up a group
     strikes: int = 0
     canary_passed: bool = False
-    ending: RunState | None = None
+
+    @cached_property
+    def active(self) -> list[PodView]:
+        return [pod for pod in self.pods if pod.active]
+
+    @cached_property
+    def unstarted_weight(self) -> float:
+        return self.queue.weight + sum(pod.waiting_weight for pod in self.active)
 
     @property
     def in_canary(self) -> bool:
         return self.spec.canary is not None and not self.canary_passed
 
-    def seconds(self, work: Work) -> float:
-        """Nothing is refused on the user's estimate alone, so this is 0 until a cell has finished."""
-        return work.weight * (self.pace or 0)
+    @property
+    def boot_seconds(self) -> float:
+        return BOOT_GUESS[self.spec.provider.paid] if self.boot is None else self.boot
 
-    def seconds_left(self, held: Held | None, now: float) -> float:
-        if held is None:
+    def sure(self, seconds: float) -> float:
+        """Nothing is refused on the user's estimate alone, so this is 0 until a cell has been measured."""
+        return seconds if self.fit.measured else 0
+
+    def prepare_seconds(self, group: int | None = None) -> float | None:
+        """None until some group has been prepared."""
+        if not (self.spec.recipe.prepare or self.spec.recipe.service):
             return 0
-        return max(0, self.seconds(held.work) - (0 if held.started_at is None else now - held.started_at))
+        if group is not None and group in self.prepares:
+            return self.prepares[group]
+        return sum(self.prepares.values()) / len(self.prepares) if self.prepares else None
+
+    def free_in(self, pod: PodView) -> float:
+        """Seconds until the pod can start a cell."""
+        if pod.state in STARTING:
+            return max(self.boot_seconds - pod.age, min(pod.age, self.boot_seconds) / 10)
+        return pod.busy_for
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    spec: RunSpec
+    pools: Sequence[Pool]
+    started_at: float = 0
+    spent_on_gone: float = 0
+    may_assign: bool = True
+    in_touch: bool = True  # the provider answers; if not, a pod with no link may have stopped long ago
+    ending: RunState | None = None
+
+    @cached_property
+    def pods(self) -> list[PodView]:
+        return [pod for pool in self.pools for pod in pool.pods]
 
 
 @dataclass(frozen=True)
 class Rent:
+    pool: int
     offer: Offer
     share: float
     margin: float
@@ -117,11 +145,14 @@ class Rent:
 class Shop:
     """More pods are wanted, and none can be rented on what is known."""
 
+    pool: int
+
 
 @dataclass(frozen=True)
 class Assign:
     pod: str
     cells: Sequence[Work]
+    probe: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,7 +187,7 @@ class Abandon:
 
 @dataclass(frozen=True)
 class PassCanary:
-    pass
+    pool: int
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ _MARGIN_PART = 0.02  # of the time that the budget buys the whole fleet
 _MARGIN_SECONDS = (1.5, 45.0)
 _CRUMB = 1e-6  # dollars; what rounding leaves
 _RESTART_SECONDS = 180
-_GRACE_SECONDS = (10.0, 60.0)
+_GRACE_SECONDS = (10.0, 90.0)
 _LEAST_GRANT = 0.1  # of what the pod has left; each grant is a commit and a round trip
 
 
@@ -51,7 +51,7 @@ def _running_rate(pod: PodView) -> float:
 def may_restart(pod: PodView, fleet: Sequence[PodView]) -> bool:
     """Whether a parked pod can pay to be fetched. With little left, it waits for what working pods leave over."""
     enough = _RESTART_SECONDS if any(other.active for other in fleet) else 1.5 * FORCE_MARGINS * pod.margin
-    return pod.overdrawn or seconds_bought(pod.share - pod.spent, _running_rate(pod)) >= enough
+    return pod.reprieved or seconds_bought(pod.share - pod.spent, _running_rate(pod)) >= enough
 
 
 class Purse:

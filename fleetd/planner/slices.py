@@ -1,20 +1,24 @@
-"""Handing out cells: longest first, in slices that shrink toward the end."""
+"""Handing out cells: longest first, in slices that shrink toward the end, and taking them back as estimates move."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
 from fleetd.planner import health
-from fleetd.planner.model import Action, Assign, Held, PodView, Retire, Snapshot, TakeBack, Work
+from fleetd.planner.affinity import Groups, has_begun
+from fleetd.planner.model import Action, Assign, PodView, Pool, Retire, TakeBack
 from fleetd.planner.money import Purse
+from fleetd.planner.wishes import Wish, large_from, spare, wishes
+from fleetd.planner.work import Work
 from fleetd.shared.states import STARTING, Fault
 
-MAX_SLICE_CELLS = 500  # bounds one round trip and one commit, however short the cells
+MAX_SLICE_CELLS = 250  # bounds one round trip and one commit, however short the cells
+_MOST_DEALT = 500  # in one round, so that no round is long
+_ALIKE = 1.2  # cells within this ratio are not worth exchanging
 _DRILL_SECONDS = 75  # for the watchdog to try each way that it has
 
 
-def cut(cells: Iterable[Work], remaining: float, pods: int) -> list[Work]:
-    """The next slice: about half of one pod's share of the remaining weight."""
+def cut(cells: Iterable[Work], room: float) -> list[Work]:
+    """The cells that fit in `room`, and at least one."""
     taken: list[Work] = []
-    room = remaining / pods / 2
     for work in cells:
         if taken and (work.weight > room or len(taken) == MAX_SLICE_CELLS):
             break
@@ -23,110 +27,155 @@ def cut(cells: Iterable[Work], remaining: float, pods: int) -> list[Work]:
     return taken
 
 
-def spare(pod: PodView) -> Sequence[Held]:
-    """The cells that another pod could start sooner."""
-    if not pod.ready:
-        return ()
-    return pod.waiting if pod.running else pod.waiting[1:]
-
-
 class Dealer:
-    """One round of handing out, to `pods`. `coming` more are still to be rented."""
+    """One round of handing out a pool's cells. `coming` more pods are still to be rented."""
 
-    def __init__(self, snapshot: Snapshot, pods: Sequence[PodView], coming: int, purse: Purse, now: float) -> None:
-        self._snapshot, self._pods, self._purse, self._now = snapshot, pods, purse, now
-        self._fleet = max(1, len(pods) + coming)
-        self._on_their_way = coming + sum(pod.state in STARTING for pod in pods)
-        self._remaining = snapshot.queued_weight + sum(held.work.weight for pod in pods for held in pod.waiting)
+    def __init__(self, pool: Pool, coming: int, purse: Purse) -> None:
+        self._pool, self._purse = pool, purse
+        fleet = max(1, len(pool.active) + coming)
+        self._on_their_way = coming + sum(pod.state in STARTING for pod in pool.active)
+        self._share = pool.unstarted_weight / fleet
+        self._time_left = self._share + (sum(map(pool.free_in, pool.active)) + coming * pool.boot_seconds) / fleet
+        self._groups = Groups(pool, self._share) if pool.spec.affinity else None
+        self._wishes = {} if self._groups else wishes(pool, coming, self._time_left)
         self._dealt: set[int] = set()
         self._asked: set[str] = set()
-        self._returning = sum(held.recalled for pod in pods if pod.ready for held in pod.waiting)
+        self._returning = 0  # cells on their way back to the queue, for which an idle pod should wait
 
     def deal(self) -> Iterator[Action]:
-        ready = [pod for pod in self._pods if pod.ready]
+        pool = self._pool
+        ready = [pod for pod in pool.active if pod.ready]
         idle = [pod for pod in ready if not pod.waiting and not pod.running]
+        self._returning = sum(held.recalled for pod in ready for held in pod.waiting) if idle else 0
         for index, pod in enumerate(idle):
-            if self._cautious(pod) and pod.unfetched:
-                continue
-            if cells := self._slice(pod, keep=len(idle) - index - 1):
-                yield Assign(pod.name, cells)
-            else:
-                yield from self._find_work(pod)
+            if len(self._dealt) < _MOST_DEALT and not (self._cautious(pod) and pod.unfetched):
+                yield from self._serve_idle(pod, keep=len(idle) - index - 1)
         for pod in ready:
-            if health.is_suspect(self._snapshot, pod):
-                if steps := [held.step for held in spare(pod) if not held.recalled]:
-                    yield TakeBack(pod.name, steps)
-            elif pod.running and not pod.waiting and not self._cautious(pod):
-                # The next cell is staged while this one runs, unless a pod that will be idle needs it.
-                to_spare = self._undealt > self._on_their_way
-                if to_spare and (cells := self._slice(pod, keep=self._on_their_way)):
-                    yield Assign(pod.name, cells)
+            if health.is_suspect(pool, pod) or health.is_slow(pool, pod):
+                yield from self._recall(pod)
+            elif not pod.running or self._cautious(pod) or len(self._dealt) >= _MOST_DEALT:
+                continue
+            elif not pod.waiting:
+                # The next cell is staged while this one runs.
+                yield from self._serve(pod, keep=self._on_their_way)
+            elif self._is_out_of_order(pod):
+                yield from self._recall(pod)
 
-    @property
-    def _undealt(self) -> int:
-        return len(self._snapshot.queue) - len(self._dealt)
+    def _is_out_of_order(self, pod: PodView) -> bool:
+        head, wanted = pod.waiting[0].work, self._wanted(pod)
+        return bool(wanted) and not head.settled and wanted[0].work.rank > _ALIKE * head.rank
 
     def _cautious(self, pod: PodView) -> bool:
-        return self._snapshot.in_canary or health.is_suspect(self._snapshot, pod)
+        return self._pool.in_canary or health.is_suspect(self._pool, pod)
 
     def _time(self, pod: PodView) -> float:
-        return self._purse.working_time(pod) - self._snapshot.seconds_left(pod.running, self._now)
+        return self._purse.working_time(pod) - self._pool.sure(pod.busy_for)
 
-    def _slice(self, pod: PodView, keep: int) -> list[Work]:
-        snapshot, time = self._snapshot, self._time(pod)
-        shunned = pod.name if health.leaves_its_failures(snapshot, pod) else ""
-        choice = (
-            work
-            for work in snapshot.queue
-            if work.key not in self._dealt and work.failed_on != shunned and snapshot.seconds(work) <= time
-        )
-        if self._cautious(pod):
-            cells = [health.probe(pod, candidates)] if (candidates := list(choice)) else []
+    def _suitable(self, pod: PodView, cells: Iterable[Work]) -> Iterator[Work]:
+        pool, time = self._pool, self._time(pod)
+        shunned = pod.name if health.leaves_its_failures(pool, pod) else ""
+        for work in cells:
+            if (
+                work.row not in self._dealt
+                and work.failed_on != shunned
+                and pool.sure(work.weight * pod.slowness) <= time
+            ):
+                yield work
+
+    def _wanted(self, pod: PodView) -> list[Wish]:
+        wanted = self._wishes.get(pod.name, [])
+        rows = {work.row for work in self._suitable(pod, (wish.work for wish in wanted))} if wanted else ()
+        return [wish for wish in wanted if wish.work.row in rows]
+
+    def _recall(self, pod: PodView) -> Iterator[TakeBack]:
+        if steps := [held.step for held in spare(pod) if not held.recalled and held.step not in self._asked]:
+            self._asked.update(steps)
+            yield TakeBack(pod.name, steps)
+
+    def _serve_idle(self, pod: PodView, keep: int) -> Iterator[Action]:
+        if health.is_slow(self._pool, pod):
+            yield Retire(pod.name, "it runs far slower than its peers", Fault.SLOW)
+        elif self._cautious(pod):
+            cells = list(self._suitable(pod, self._pool.queue.sample()))
+            yield from self._assign(pod, [health.probe(pod, cells)]) if cells else self._find_work(pod)
         else:
-            cells = cut(choice, self._remaining, self._fleet)[: max(1, self._undealt - keep)]
-            for count, work in enumerate(cells):
-                time -= snapshot.seconds(work)
-                if time < 0:
-                    cells = cells[:count]
+            yield from list(self._serve(pod, keep)) or self._find_work(pod)
+
+    def _serve(self, pod: PodView, keep: int) -> Iterator[Action]:
+        """Give the pod its next slice: about half of its share of what is left, less `keep` cells for others."""
+        queue, room = self._pool.queue, self._share / pod.slowness / 2
+        most = max(not pod.running, len(queue) - len(self._dealt) - keep)
+        if self._groups:
+            for group in self._groups.choices(pod, self._on_their_way):
+                own = pod.running and pod.running.work.group == group
+                if cells := cut(self._suitable(pod, queue.of(group)), room)[: max(bool(own), most)]:
+                    self._groups.give(pod, group)
+                    yield from self._assign(pod, cells)
                     break
-        self._dealt.update(work.key for work in cells)
-        return cells
+            return
+        wanted = self._wanted(pod)
+        if wanted and (first := wanted[0]).holder and first.held:
+            best = next(self._suitable(pod, queue), None)
+            if best and not pod.running and best.rank * _ALIKE >= first.work.rank:
+                yield from self._assign(pod, [best])
+            elif not first.held.recalled and first.held.step not in self._asked:
+                self._asked.add(first.held.step)
+                self._returning += not pod.running
+                yield TakeBack(first.holder.name, [first.held.step])
+            return
+        cells = cut((wish.work for wish in wanted if not wish.holder), room)
+        room -= sum(work.weight for work in cells)
+        if len(cells) == len(wanted) and (room > 0 or not cells):
+            least = large_from(self._time_left)
+            small = cut((work for work in self._suitable(pod, queue) if work.rank <= least), room)
+            cells += small[: max(0, most - len(cells))]
+        if not cells and not pod.running:
+            cells = cut(self._suitable(pod, queue), 0)
+        yield from self._assign(pod, cells)
+
+    def _assign(self, pod: PodView, cells: Sequence[Work]) -> Iterator[Assign]:
+        time, paid_for = self._time(pod), []
+        for work in cells:
+            if (time := time - self._pool.sure(work.weight * pod.slowness)) >= 0:
+                paid_for.append(work)
+        self._dealt.update(work.row for work in paid_for)
+        if paid_for:
+            yield Assign(pod.name, paid_for, probe=self._cautious(pod))
+
+    def _may_take(self, pod: PodView, donor: PodView, work: Work) -> bool | None:
+        return self._groups.may_join(pod, work.group) if self._groups and has_begun(donor, work.group) else True
 
     def _find_work(self, pod: PodView) -> Iterator[Action]:
-        snapshot = self._snapshot
+        pool = self._pool
         if self._returning:
             self._returning -= 1
             return
-        time = self._time(pod)
-        shunned = pod.name if health.leaves_its_failures(snapshot, pod) else ""
-        offered = {
-            donor.name: steps
-            for donor in self._pods
-            if (
-                steps := [
-                    held
-                    for held in spare(donor)
-                    if not held.recalled
-                    and held.step not in self._asked
-                    and held.work.failed_on != shunned
-                    and snapshot.seconds(held.work) <= time
-                ]
-            )
-        }
-        if offered and not self._cautious(pod):
-            donor = max(offered, key=lambda name: sum(held.work.weight for held in offered[name]))
-            steps_back = [held.step for held in offered[donor][::2]]
-            self._asked.update(steps_back)
-            self._returning += len(steps_back) - 1
-            yield TakeBack(donor, steps_back)
-        elif pod.unfetched or (self._dealt and not self._cautious(pod)):
+        unsure = False
+        for donor in sorted(pool.active, key=lambda donor: -donor.waiting_weight):
+            if self._cautious(pod) or not donor.waiting:
+                break
+            held = {held.work.row: held for held in spare(donor) if not held.recalled and held.step not in self._asked}
+            offered = list(self._suitable(pod, (each.work for each in held.values())))
+            verdicts = [self._may_take(pod, donor, work) for work in offered]
+            unsure |= None in verdicts
+            if offered := [work for work, verdict in zip(offered, verdicts, strict=True) if verdict]:
+                # Of a group that the donor has not begun, all goes, so that only one of the two prepares it.
+                whole = self._groups and not has_begun(donor, offered[-1].group)
+                taken = [work for work in offered if work.group == offered[-1].group][:: 1 if whole else 2]
+                self._asked.update(held[work.row].step for work in taken)
+                self._returning += len(taken) - 1
+                yield TakeBack(donor.name, [held[work.row].step for work in taken])
+                return
+        if self._groups:
+            unsure |= any(self._groups.may_join(pod, group) is None for group in pool.queue.weight_by_group)
+        if unsure or pod.unfetched or (self._dealt and not self._cautious(pod)):
             # What it holds may fail and come back, and what was just dealt may be more than a pod needs.
             return
-        elif snapshot.spec.drill and pod.passed and pod.in_state < _DRILL_SECONDS:
+        if pool.spec.drill and pod.passed and pod.in_state < _DRILL_SECONDS:
             return
-        elif health.is_bad(snapshot, pod, out_of_work=True):
+        if health.is_bad(pool, pod, out_of_work=True):
             yield Retire(pod.name, "every cell failed on it, while other pods did well", Fault.CELLS)
-        elif any(snapshot.seconds(work) > time for work in snapshot.queue[:1]):
+        elif pool.queue and pool.sure(pool.queue[0].weight * pod.slowness) > self._time(pod):
             yield Retire(pod.name, "the budget can't pay for another cell on it")
         else:
             yield Retire(pod.name, "nothing is left for it")

@@ -42,7 +42,6 @@ ask() {
 terminate() { ask terminate podTerminate ""; }
 
 park() {
-    echo $((share_ends - now)) >"$data/parked"
     # Its last line tells the daemon when the bill stopped.
     date +%s >"$data/last_seen"
     while sleep 1; do date +%s; done >>"$data/last_seen" &
@@ -53,7 +52,7 @@ park() {
 
 has_results() {
     for marker in "$data"/markers/[0-9]*; do
-        [ -f "$marker" ] && read -r _ ended _ <"$marker" && [ -n "$ended" ] && return 0
+        [ -f "$marker" ] && read -r _ _ ended _ <"$marker" && [ -n "$ended" ] && return 0
     done
     return 1
 }
@@ -63,23 +62,21 @@ is_busy() { [ -f "$root/busy" ] && read -r pid <"$root/busy" && [ -n "$pid" ] &&
 watchdog() {
     started=$(date +%s)
     idle_ends=$((started + FLEETD_LEASE)) tries=0
-    if [ -f "$data/parked" ] && read -r left <"$data/parked"; then
-        # No time was billed while parked, and the daemon needs a moment to connect.
-        [ "$left" -ge "$FLEETD_GRACE" ] || left=$FLEETD_GRACE
-        echo "$idle_ends $((started + left))" >"$data/timers"
-    fi
+    # A pod that starts with results on it is here to be fetched, whatever its old timers say.
+    if has_results; then grace=$FLEETD_GRACE; else grace=; fi
+    reachable=$started
     while sleep 1; do
-        [ ! -f "$data/parked" ] || rm -f "$data/parked"
         now=$(date +%s) lease_ends='' share_ends=''
-        if [ -f "$data/timers" ]; then read -r lease_ends share_ends <"$data/timers"; fi
+        for timers in "$data/timers" "$root/timers"; do
+            if [ -f "$timers" ]; then read -r lease_ends share_ends <"$timers"; fi
+        done
         share_ends=${share_ends:-$FLEETD_DEADLINE}
+        [ -f "$root/ssh/up" ] || [ $((now - started)) -ge "$FLEETD_BOOT_TIMEOUT" ] || reachable=$now
+        if [ -n "$grace" ] && [ ! -f "$root/timers" ] && [ "$now" -lt $((reachable + grace)) ]; then continue; fi
         if is_busy; then idle_ends=$((now + FLEETD_LEASE)); fi
-        if [ ! -f "$root/runner.sh" ]; then
-            # No word from the daemon since this start. It can't be heard until sshd is up and listed.
-            [ "$idle_ends" -ge $((started + 15)) ] || idle_ends=$((started + 15))
-            [ -f "$root/ssh/up" ] || [ $((now - started)) -ge "$FLEETD_BOOT_TIMEOUT" ] ||
-                idle_ends=$((now + FLEETD_LEASE + 15))
-        fi
+        # The daemon can't be heard until sshd is up and its port is listed.
+        [ -f "$root/timers" ] || [ "$idle_ends" -ge $((reachable + FLEETD_LEASE + 15)) ] ||
+            idle_ends=$((reachable + FLEETD_LEASE + 15))
         if [ "$now" -lt "$share_ends" ] && { [ "$now" -lt "${lease_ends:-0}" ] || [ "$now" -lt "$idle_ends" ]; }; then
             tries=0
             continue
@@ -116,7 +113,7 @@ install_sshd() {
     fi
 }
 
-rm -f "$root/busy" "$root/ssh/up" "$root/runner.sh"
+rm -f "$root/busy" "$root/ssh/up" "$root/timers"
 while :; do (watchdog); done &
 
 (

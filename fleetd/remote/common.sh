@@ -1,11 +1,11 @@
 # shellcheck shell=sh
-# Shared by runner.sh and step.sh, which set $root first.
+# For runner.sh and step.sh. $root is set first.
 #
 #   job/  work/          the shipped commands and files
 #   data/                survives a stop, where the provider allows
 #     spool/STEP         a staged attempt's variables
 #     claims/STEP        made once, by whoever starts the attempt or takes it back
-#     markers/STEP       "BEGAN", "BEGAN ENDED CODE CAUSE GPU" or "back"
+#     markers/STEP       "BEGAN -" in `prepare`, "BEGAN LEAD", "BEGAN LEAD ENDED CODE CAUSE GPU" or "back"
 #     attempts/STEP/     log.txt and out/
 #
 # Every process of a pod carries FLEETD_TAG=NONCE/..., so none is ever killed by name.
@@ -34,7 +34,7 @@ mark() {
     poke "$root"/news.*
 }
 
-# Sets $pids to the processes with tag $1, in session $2 or writing to log $3, and their descendants.
+# Sets $pids to the processes with tag $1, in session $2, or holding log $3 or pipe $4, and their descendants.
 # One sign is not enough: a child can leave its session, clear its environment or close its files.
 family() {
     pids=
@@ -48,7 +48,7 @@ family() {
         [ -z "$2" ] || grep -lsE "\) [^Z] [0-9]+ [0-9]+ $2 " /proc/[0-9]*/stat
         [ -z "$3" ] || for entry in /proc/[0-9]*; do
             # shellcheck disable=SC3013
-            if [ "$entry/fd/9" -ef "$3" ] || [ "$entry/fd/2" -ef "$3" ]; then echo "$entry/"; fi
+            if [ "$entry/fd/9" -ef "$3" ] || [ "$entry/fd/2" -ef "${4-}" ] || [ "$entry/fd/1" -ef "${4-}" ]; then echo "$entry/"; fi
         done
     )
     while [ -n "$found" ]; do
@@ -80,4 +80,22 @@ end_family() {
         [ -n "$pids" ] || return 0
         [ "$round" -le 10 ] || kill -KILL $pids 2>/dev/null
     done
+}
+
+alive() {
+    [ -n "$1" ] || return 1
+    [ -r /proc/self/stat ] || { kill -0 "$1" 2>/dev/null; return; }
+    { read -r state <"/proc/$1/stat"; } 2>/dev/null && case $state in *") Z "*) false ;; esac
+}
+
+# Sets $server and $served_group.
+# shellcheck disable=SC2034
+serving() { [ -f "$root/service" ] && read -r server served_group <"$root/service" && alive "$server"; }
+
+end_service() {
+    [ -f "$root/service" ] || return 0
+    # After a reboot its pid may be anyone's, so on Linux it is known by its tag and its pipe.
+    if [ -r /proc/self/stat ] || ! serving; then server=; fi
+    end_family service "$server" "$root/pipe.service" "$root/pipe.service"
+    rm -f "$root/service"
 }

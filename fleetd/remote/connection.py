@@ -4,11 +4,12 @@ import re
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 
 from fleetd.shared.errors import CommandFailed, LinkDown
+from fleetd.shared.files import expand_home
 from fleetd.shared.offers import Address
 from fleetd.shared.ssh import asyncssh
 from fleetd.shared.text import printable
@@ -29,11 +30,15 @@ def _as_link_down() -> Iterator[None]:
     try:
         yield
     except asyncssh.HostKeyNotVerifiable as error:
-        raise LinkDown("its host key is unknown or has changed; log in once with ssh to check it") from error
+        raise LinkDown(
+            "its host key is unknown or has changed; log in once with ssh to check it, or set known_hosts in the config"
+        ) from error
     except asyncssh.PermissionDenied as error:
         raise LinkDown("it did not accept the SSH key") from error
     except TimeoutError as error:
         raise LinkDown("it did not answer in time") from error
+    except ConnectionRefusedError as error:
+        raise LinkDown("it refused the connection") from error
     except (asyncssh.Error, OSError) as error:
         raise LinkDown(printable(str(error)) or "the connection was lost") from error
 
@@ -121,6 +126,10 @@ class Connection:
         return (await self.run("sh", [text.encode(errors="surrogateescape")])).decode(errors="replace")
 
 
+def _existing(files: list[str]) -> list[str]:
+    return [file for file in files if expand_home(file).exists()]
+
+
 def _options(address: Address, home_key: Path) -> dict[str, Any]:
     options: dict[str, Any] = {"port": address.port or (), "username": address.user or ()}
     if address.host_key:
@@ -132,10 +141,19 @@ def _options(address: Address, home_key: Path) -> dict[str, Any]:
             "agent_path": None,
             "gss_host": None,
         }
+    # ssh passes over the files in its configuration that don't exist, and asyncssh does not.
+    config = asyncssh.SSHClientConnectionOptions(
+        host=address.host, **options, client_keys=None, known_hosts=None
+    ).config
+    keys, known = (cast(list[str], config.get(name, [])) for name in ("IdentityFile", "UserKnownHostsFile"))
     if address.identity_file:
         options["client_keys"] = [address.identity_file]
+    elif _existing(keys) != keys:
+        options["client_keys"] = _existing(keys) or [asyncssh.generate_private_key("ssh-ed25519")]
     if address.known_hosts:
         options["known_hosts"] = address.known_hosts
+    elif _existing(known) != known:
+        options["known_hosts"] = asyncssh.read_known_hosts(_existing(known))
     # A key with a passphrase is for the agent to serve.
     return options | {"ignore_encrypted": True}
 

@@ -30,7 +30,21 @@ report() {
     for marker in "$data"/markers/*; do
         { read -r line <"$marker"; } 2>/dev/null && echo "marker ${marker##*/} $line"
     done
+    "${1:-true}"
     echo end
+}
+
+# The ends of what the running cell has written, each on one line.
+throughput() {
+    for marker in "$data"/markers/[0-9]*; do
+        [ -f "$marker" ] && read -r _ lead ended <"$marker" && [ -n "$lead" ] && [ -z "$ended" ] || continue
+        files=$data/attempts/${marker##*/}
+        printf 'progress %s ' "${marker##*/}"
+        if [ -f "$files.progress" ]; then tail -c 100 "$files.progress" | tr '\r\n' '\t\f'; fi
+        printf '\nlog '
+        tail -c 2000 "$files/log.txt" 2>/dev/null | tr '\r\n' '\t\f'
+        echo
+    done
 }
 
 claim() {
@@ -43,26 +57,44 @@ claim() {
 # Ends whatever a dead runner left running, and closes its markers with cause $1.
 settle() {
     for marker in "$data"/markers/*; do
-        [ -f "$marker" ] && read -r began rest <"$marker" || continue
+        [ -f "$marker" ] && read -r began _ rest <"$marker" || continue
         [ "$began" != back ] && [ -z "$rest" ] || continue
         step=${marker##*/} session=
         [ -r /proc/self/stat ] || read -r session <"$data/attempts/$step.pid"
-        end_family step "$session" "$data/attempts/$step/log.txt"
-        read -r began rest <"$marker"
-        [ -n "$rest" ] || mark "$step" "$began $began 0 $1 unknown"
+        end_family step "$session" "$data/attempts/$step/log.txt" "$root/pipe"
+        read -r began _ rest <"$marker"
+        [ -n "$rest" ] || mark "$step" "$began 0 $began 0 $1 unknown"
     done
+    end_service
     end_family step "" ""
 }
 
 end_runner() {
     { echo >"$root/halted"; } 2>/dev/null
     if running; then kill -KILL "$pid"; fi
+    # Its steps are subshells, which carry its tag.
+    end_family runner "" ""
     settle "$1"
     rm -f "$root/busy"
 }
 
-# In a subshell, or dash would close the runner's own descriptor meanwhile.
-run_step() (FLEETD_TAG=$nonce/step exec sh "$root/step.sh" "$1" 3<&-)
+# shellcheck source=fleetd/remote/step.sh
+run_step() (
+    exec 3<&-
+    . "$root/step.sh"
+)
+
+# What every step needs to know, found out once.
+# shellcheck disable=SC2034
+look_around() {
+    read -r setup_limit stall <"$root/job/limits"
+    probe=$((stall / 400))
+    [ "$probe" -ge 1 ] || probe=1
+    [ "$probe" -le 10 ] || probe=10
+    if shell=$(command -v bash); then strictly="-o pipefail"; else shell=$(command -v sh) strictly=; fi
+    new_session=$(command -v setsid) || new_session="$(command -v perl) -MPOSIX -esetsid;exec@ARGV"
+    if [ "${FLEETD_CARDS-all}" ] && have nvidia-smi; then has_gpu=yes; else has_gpu=; fi
+}
 
 verb_hello() {
     mkdir -p "$data/inbox" "$data/spool" "$data/claims" "$data/markers" "$data/attempts" "$root/work" || exit 1
@@ -80,6 +112,7 @@ verb_ship() { tar -xof - -C "$root/work"; }
 
 verb_start() {
     if running; then return; fi
+    end_family runner "" ""
     mask=$(umask)
     umask 077
     mkdir -p "$root/job" && tar -xof - -C "$root/job" || exit 1
@@ -102,7 +135,8 @@ verb_loop() {
         turn=$((turn + 1))
     done
     settle restart
-    rm -rf "$data"/markers/setup "$data"/markers/check "$data"/attempts/setup* "$data"/attempts/check*
+    look_around
+    rm -rf "$root"/job/prepared.* "$root"/job/exports.* "$data"/markers/setup "$data"/markers/check "$data"/attempts/setup* "$data"/attempts/check*
     for staged in "$data"/spool/*; do
         step=${staged##*/}
         if [ ! -f "$data/markers/$step" ] && grep -qs run "$data/claims/$step"; then rm "$data/claims/$step"; fi
@@ -112,14 +146,15 @@ verb_loop() {
     echo $$ >"$root/busy"
     if run_step setup && run_step check; then ready=yes; else ready=; fi
     while [ ! -f "$root/halted" ]; do
+        found=
         for staged in "$data"/spool/*; do
-            [ -n "$ready" ] && [ -f "$staged" ] || continue
+            [ -n "$ready" ] && [ -f "$staged" ] && [ ! -f "$data/claims/${staged##*/}" ] || continue
+            found=yes
             echo $$ >"$root/busy"
             if claim "${staged##*/}" run; then run_step "${staged##*/}" || exit 1; fi
-            [ -f "$data/claims/${staged##*/}" ] && rm -f "$staged" || exit 1
+            [ -f "$data/claims/${staged##*/}" ] || exit 1
         done
-        set -- "$data"/spool/*
-        if [ -z "$ready" ] || [ ! -f "$1" ]; then
+        if [ -z "$found" ]; then
             echo >"$root/busy"
             read -r _ <&3
         fi
@@ -133,11 +168,11 @@ verb_watch() {
     mkfifo "$root/news.$$" || exit 1
     exec 3<>"$root/news.$$"
     {
-        while sleep 3 && kill -0 $$ && [ -p "$root/news.$$" ]; do echo; done
+        while sleep 3 && kill -0 $$ && [ -p "$root/news.$$" ]; do echo beat; done
         echo quit
     } >&3 2>/dev/null &
     word=
-    while [ -z "$word" ] && report; do read -r word <&3; done
+    while [ "$word" != quit ] && report ${word:+throughput}; do read -r word <&3; done
 }
 
 stage() {
@@ -159,7 +194,7 @@ take_back() {
 forget() {
     for step; do
         set -- "$@" "$data/spool/$step" "$data/markers/$step" "$data/attempts/$step"
-        for suffix in pid gpu cause active; do set -- "$@" "$data/attempts/$step.$suffix"; done
+        for suffix in pid gpu cause active over progress; do set -- "$@" "$data/attempts/$step.$suffix"; done
         shift
     done
     rm -rf "$@" 2>/dev/null
@@ -167,7 +202,10 @@ forget() {
 
 timers() {
     now=$(date +%s)
-    echo "$((now + $1)) $((now + $2))" >"$data/timers.$$" && mv -f "$data/timers.$$" "$data/timers"
+    # On both disks: one outlives a restart, and the other may have room when that one is full.
+    for disk in "$root" "$data"; do
+        echo "$((now + $1)) $((now + $2))" >"$disk/timers.$$" && mv -f "$disk/timers.$$" "$disk/timers"
+    done 2>/dev/null
 }
 
 halt() { end_runner halt; }

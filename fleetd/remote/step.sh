@@ -1,17 +1,19 @@
 #!/bin/sh
-# Runs one step (setup, check or an attempt) to its end, and writes its marker.
-root=${0%/*}
-# shellcheck source=fleetd/remote/common.sh
-. "$root/common.sh"
+# Runs one step (setup, check or an attempt) to its end, and writes its marker. The runner sources it in a
+# subshell, after common.sh, so that little has to be started between two cells.
+# shellcheck disable=SC2154
 
 step=$1
 folder=$data/attempts/$step
 log=$folder/log.txt
 tag=step/$step
-read -r setup_limit limit stall <"$root/job/limits"
+pipe=$root/pipe
 case $step in
-setup | check) command=$root/job/$step limit=$setup_limit variables=/dev/null ;;
-*) command=$root/job/run variables=$data/spool/$step ;;
+setup | check) limit=$setup_limit variables=/dev/null pipe=$root/pipe.$step group= ;;
+*)
+    variables=$data/spool/$step
+    read -r _ group limit <"$variables"
+    ;;
 esac
 
 # Sets $session, once the command has started.
@@ -22,14 +24,16 @@ session() {
 
 # Prints a count that grows with the work done: CPU ticks, and bytes moved in units of 16 KiB.
 effort() {
-    family "$tag" "$session" "$log"
     if [ ! -r /proc/self/stat ]; then
         ps -ax -o pgid=,time= | awk -v group="$session" '$1 == group {
             n = split($2, part, ":"); total += (part[n - 1] * 60 + part[n]) * 100 } END { print int(total) }'
         return
     fi
-    total=0
-    for pid in $pids; do
+    pids=
+    if serving; then family service "$server" ""; fi
+    served=$pids total=0
+    family "$tag" "$session" "$log" "$pipe"
+    for pid in $pids $served; do
         read -r line <"/proc/$pid/stat" || continue
         # shellcheck disable=SC2086
         set -- ${line##*) }
@@ -41,23 +45,27 @@ effort() {
 
 # On its own, because nvidia-smi can hang on a sick host and the timeout must still fire.
 sample_gpu() {
-    while sleep "$probe"; do
-        use=$(nvidia-smi ${FLEETD_CARDS:+-i "$FLEETD_CARDS"} --query-gpu=utilization.gpu,memory.used \
-            --format=csv,noheader,nounits) || continue
-        # Memory in use shows that the cell found the card, though not that it is working now.
-        if echo "$use" | grep -qE '^ *[1-9][0-9]*,'; then
-            echo >"$folder.active" && echo used >"$folder.gpu"
-        elif echo "$use" | grep -qE ', *([2-9][0-9]{2}|[0-9]{4,})'; then
-            echo used >"$folder.gpu"
-        elif [ ! -f "$folder.gpu" ] && echo "$use" | grep -qE '^ *0'; then
-            echo idle >"$folder.gpu"
-        fi
-    done
+    use=$(nvidia-smi ${FLEETD_CARDS:+-i "$FLEETD_CARDS"} --query-gpu=utilization.gpu,memory.used \
+        --format=csv,noheader,nounits) && [ -d "$folder" ] || return
+    # Memory in use shows that the cell found the card, though not that it is working now.
+    if echo "$use" | grep -qE '^ *[1-9][0-9]*,'; then
+        echo >"$folder.active" && echo used >"$folder.gpu"
+    elif echo "$use" | grep -qE ', *([2-9][0-9]{2}|[0-9]{4,})'; then
+        echo used >"$folder.gpu"
+    elif [ ! -f "$folder.gpu" ] && echo "$use" | grep -qE '^ *0'; then
+        echo idle >"$folder.gpu"
+    fi
 }
 
+# Ends the command of phase $1 at its limit $2, on a stall, or when its service has died.
 monitor() {
-    active=$began probed=$began size=0 spent=0 cause=
+    active=$began probed=$began size=0 spent=0 cause='' unserved=0 sampler='' over=0
     while [ -z "$cause" ] && sleep 1; do
+        if [ -f "$folder.over" ]; then
+            # A stray that could not be found still holds the log's pipe.
+            [ $((over += 1)) -lt 5 ] || kill "$scribe"
+            continue
+        fi
         clock
         session
         if [ $((now - probed)) -ge $((probe * 100)) ]; then
@@ -71,72 +79,135 @@ monitor() {
             fi
             probed=$now
             [ $((now - active)) -lt "$stall" ] || cause=stall
+            if [ "$has_gpu" ] && ! alive "$sampler"; then
+                sample_gpu &
+                sampler=$!
+            fi
         fi
-        [ "$limit" = 0 ] || [ $((now - began)) -lt "$limit" ] || cause=timeout
+        [ "$2" = 0 ] || [ $((now - began)) -lt "$2" ] || cause=timeout
+        if [ "$1" = run ] && [ -f "$root/job/service" ] && ! serving && [ $((unserved += 1)) -ge 3 ]; then cause=outage; fi
     done
     [ -n "$cause" ] || return
     echo "$cause" >"$folder.cause"
-    end_family "$tag" "$session" "$log"
+    end_family "$tag" "$session" "$log" "$pipe"
 }
 
-if have bash; then set -- "$(command -v bash)" -o pipefail; else set -- "$(command -v sh)"; fi
-if [ "$step" = setup ]; then
-    # Saved twice over, because setup may call `exit` or set a trap of its own.
-    # shellcheck disable=SC2016
-    keep='/bin/sh -c "export -p" >"$FLEETD_EXPORTS"'
-    set -- "$@" -ec "trap '$keep' EXIT; . \"\$0\"; $keep" "$command"
-else
-    set -- "$@" -eu "$command"
-fi
-# shellcheck disable=SC2016
-set -- /bin/sh -c 'echo $$ >"$0"; exec "$@"' "$folder.pid" "$@"
-if have setsid; then
-    set -- "$(command -v setsid)" "$@"
-else
-    set -- "$(command -v perl)" -MPOSIX -e 'setsid; exec @ARGV' "$@"
-fi
-
-mkdir -p "$folder/out" || exit 1
-clock
-began=$now
-mark "$step" "$began" || exit 1
-probe=$((stall / 400))
-[ "$probe" -ge 1 ] || probe=1
-[ "$probe" -le 10 ] || probe=10
-monitor >/dev/null 2>&1 &
-helpers=$!
-if [ "${FLEETD_CARDS-all}" ] && have nvidia-smi; then
-    sample_gpu >/dev/null 2>&1 &
-    helpers="$helpers $!"
-fi
-
+# Becomes the job's script $1, in a new session whose id goes to file $2, with tag $3.
 # The user's variables may replace any of ours, so all that is needed later goes into the arguments.
-# shellcheck disable=SC1090,SC1091,SC2094
-(
-    set -- "$root" "$variables" "$folder/out" "$nonce/$tag" "$@"
-    for FLEETD_FILE in "$1/image.env" "$1/job/env" "$1/job/exports" "$2"; do
+# shellcheck disable=SC1090,SC2016,SC2034
+launch() {
+    FLEETD_PHASE=$1 FLEETD_EXPORTS=$root/job/exports
+    [ "$1" != prepare ] || FLEETD_EXPORTS=$root/job/exports.$group
+    case $1 in
+    setup | prepare)
+        # Saved twice over, because the script may call `exit` or set a trap of its own.
+        keep='/bin/sh -c "export -p" >"$FLEETD_EXPORTS"'
+        code="echo \$\$ >\"\$1\"; shift; trap '$keep' EXIT; . \"\$0\"; $keep"
+        ;;
+    ready) code='echo $$ >"$1"; shift; until (set -u; . "$0") >/dev/null 2>&1; do kill -0 "$FLEETD_SERVER"; sleep 0.2; done' ;;
+    *) code='echo $$ >"$1"; shift; set -u; . "$0"' ;;
+    esac
+    # shellcheck disable=SC2086
+    set -- "$root" "$variables" "$folder" "$nonce/$3" "$group" "${server-}" \
+        $new_session "$shell" $strictly -ec "$code" "$root/job/$1" "$2"
+    for FLEETD_FILE in "$1/image.env" "$1/job/env"; do
+        if [ -f "$FLEETD_FILE" ]; then . "$FLEETD_FILE"; fi
+    done
+    # Each list holds every variable, so a later one replaces an earlier.
+    FLEETD_KEPT=$FLEETD_EXPORTS
+    for FLEETD_FILE in "$1/job/exports" "$1/job/exports.$5" "$2"; do
         if [ -f "$FLEETD_FILE" ]; then . "$FLEETD_FILE"; fi
     done
     cd "$1/work" || exit
-    export FLEETD_EXPORTS="$1/job/exports" FLEETD_OUT="$3" FLEETD_TAG="$4"
-    shift 4
+    export FLEETD_EXPORTS="$FLEETD_KEPT" FLEETD_OUT="$3/out" FLEETD_PROGRESS="$3.progress" FLEETD_TAG="$4" FLEETD_SERVER="$6"
+    shift 6
     exec "$@"
-) </dev/null >>"$log" 2>&1 9>>"$log"
-code=$?
-clock
-ended=$now
+}
 
-cause=exit gpu=unknown
-if [ -f "$folder.cause" ]; then
-    read -r cause <"$folder.cause"
-    wait "${helpers%% *}"
+# Runs the job's script $1 with limit $2, and sets $code, $cause and $ended.
+run_phase() {
+    # Through a pipe, because `>/dev/stderr` would empty a file.
+    cat <"$pipe" >>"$log" &
+    scribe=$!
+    monitor "$1" "$2" >/dev/null 2>&1 &
+    watcher=$!
+    # shellcheck disable=SC2094
+    (launch "$1" "$folder.pid" "$tag") </dev/null >"$pipe" 2>&1 9>>"$log"
+    code=$? cause=exit
+    clock
+    ended=$now
+    if [ -f "$folder.cause" ]; then
+        read -r cause <"$folder.cause"
+        wait "$watcher"
+    fi
+    # What a good setup leaves running, such as a server, is meant for the cells.
+    if [ "$1 $code $cause" != "setup 0 exit" ]; then
+        session
+        echo >"$folder.over"
+        end_family "$tag" "$session" "$log" "$pipe"
+        [ "$cause" = exit ] || kill "$scribe" 2>/dev/null
+        wait "$scribe"
+    fi
+    kill "$watcher" 2>/dev/null
+    [ "$code $cause" = "0 exit" ]
+}
+
+# Runs a phase that comes before the cell. If it fails, so does the attempt, with cause $2.
+before_cell() {
+    [ -n "$prepared" ] || mark "$step" "$began -" || exit 1
+    prepared=yes
+    run_phase "$1" "$setup_limit" && rm -f "$folder.over" "$folder.pid" && return
+    [ "$cause" = exit ] || code=124
+    cause=$2
+    return 1
+}
+
+start_service() {
+    end_service
+    [ -p "$root/pipe.service" ] || mkfifo "$root/pipe.service"
+    FLEETD_TAG=$nonce/scribe cat <"$root/pipe.service" >"$root/service.log" &
+    (launch service "$root/service.pid" service) </dev/null >"$root/pipe.service" 2>&1 &
+    server=$!
+    echo "$server $group" >"$root/service"
+}
+
+show_service_log() { { echo "--- the end of the service's log" && tail -n 30 "$root/service.log"; } >>"$log" 2>/dev/null; }
+
+get_ready() {
+    [ -n "$group" ] || return 0
+    # The last group's service goes first, so that `prepare` finds the GPU free.
+    if [ -f "$root/service" ] && { ! serving || [ "$served_group" != "$group" ]; }; then end_service; fi
+    if [ -f "$root/job/prepare" ] && [ ! -f "$root/job/prepared.$group" ]; then
+        before_cell prepare prepare || return 1
+        echo >"$root/job/prepared.$group"
+    fi
+    if [ ! -f "$root/job/service" ] || serving; then return 0; fi
+    start_service
+    before_cell ready service && return
+    end_service
+    show_service_log
+    return 1
+}
+
+mkdir -p "$folder/out" || exit 1
+[ -p "$pipe" ] || mkfifo "$pipe" || exit 1
+clock
+began=$now prepared='' lead=0
+if get_ready; then
+    clock
+    [ -z "$prepared" ] || lead=$((now - began + 1))
+    began=$now
+    mark "$step" "$began $lead" || exit 1
+    case $step in setup | check) phase=$step ;; *) phase=run ;; esac
+    if ! run_phase "$phase" "$limit" && [ "$phase" = run ] && [ -f "$root/job/service" ]; then
+        # A service on its way out may still be a process, so it is given a moment.
+        sleep 0.2
+        serving || cause=outage
+        show_service_log
+    fi
 fi
-# shellcheck disable=SC2086
-kill $helpers 2>/dev/null
+gpu=unknown
 if [ -f "$folder.gpu" ]; then read -r gpu <"$folder.gpu"; fi
 if [ -f "$root/halted" ] && [ "$code" != 0 ]; then cause=halt; fi
-session
-# What a good setup leaves running, such as a server, is meant for the cells.
-[ "$step $code $cause" = "setup 0 exit" ] || end_family "$tag" "$session" "$log"
-mark "$step" "$began $ended $code ${cause:-timeout} ${gpu:-unknown}" || exit 1
+mark "$step" "$began $lead $ended $code ${cause:-timeout} ${gpu:-unknown}" || exit 1
 case $step in setup | check) [ "$code $cause" = "0 exit" ] ;; esac

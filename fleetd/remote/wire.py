@@ -8,16 +8,18 @@ import tarfile
 from collections import Counter, defaultdict
 
 from fleetd.shared.errors import CommandFailed
-from fleetd.shared.link import Job, Marker, Orders, Report, Sums
+from fleetd.shared.link import Job, Marker, Orders, Report, Staged, Sums
 from fleetd.shared.text import exports
 
 _STEP = r"setup|check|[0-9]{10}"
 _NUMBER = r"([0-9]{1,15})"
 _HEAD = re.compile(rf"^report {_NUMBER} ([01])$", re.MULTILINE | re.ASCII)
+_CAUSE = "exit|timeout|stall|halt|restart|prepare|service|outage"
 _MARKER = re.compile(
-    rf"^marker ({_STEP}) (?:back|{_NUMBER}(?: {_NUMBER} {_NUMBER} (exit|timeout|stall|halt|restart) (\w+))?)$",
+    rf"^marker ({_STEP}) (?:back|{_NUMBER} (?:{_NUMBER}|-)(?: {_NUMBER} {_NUMBER} ({_CAUSE}) (\w+))?)$",
     re.MULTILINE | re.ASCII,
 )
+_PROGRESS = re.compile(r"^progress ([0-9]{10}) (.*)\nlog (.*)$", re.MULTILINE)
 _SUM = re.compile(rf"^\\?([0-9a-f]{{64}}) [ *]({_STEP})/", re.MULTILINE)
 _FORGET_AT_ONCE = 100  # the paths go into one command line
 
@@ -27,14 +29,16 @@ def parse_report(text: str) -> Report:
     if not head or not text.endswith("end\n"):
         raise CommandFailed("the runner's report can't be read")
     markers, taken_back = {}, set()
-    for step, began, ended, code, cause, gpu in _MARKER.findall(text):
+    for step, began, prepared, ended, code, cause, gpu in _MARKER.findall(text):
         if not began:
             taken_back.add(step)
         elif not ended:
-            markers[step] = Marker(int(began) / 100)
+            markers[step] = Marker(int(began) / 100, preparing=not prepared, prepared_in=int(prepared or 0) / 100)
         else:
-            markers[step] = Marker(int(began) / 100, int(ended) / 100, int(code), cause, gpu == "idle")
-    return Report(int(head[1]) / 100, head[2] == "1", markers, frozenset(taken_back))
+            times = int(began) / 100, int(ended) / 100
+            markers[step] = Marker(*times, int(code), cause, gpu == "idle", prepared_in=int(prepared or 0) / 100)
+    progress = next(iter(_PROGRESS.findall(text.replace("\f", "\t"))), None)
+    return Report(int(head[1]) / 100, head[2] == "1", markers, frozenset(taken_back), progress)
 
 
 def parse_sums(text: str) -> Sums:
@@ -42,6 +46,11 @@ def parse_sums(text: str) -> Sums:
     for digest, step in _SUM.findall(text):
         sums[step][digest] += 1
     return sums
+
+
+def _spool_file(staged: Staged) -> str:
+    head = f"# {staged.group} {math.ceil((staged.timeout or 0) * 100)}\n"
+    return f'{head}{exports(staged.shared)}[ "$FLEETD_PHASE" = run ] || return 0\n{exports(staged.variables)}'
 
 
 def orders_script(orders: Orders) -> str:
@@ -53,7 +62,7 @@ def orders_script(orders: Orders) -> str:
         lines.append(f"forget {shlex.join(orders.forget[start : start + _FORGET_AT_ONCE])}")
     if orders.take_back:
         lines.append(f"take_back {shlex.join(orders.take_back)}")
-    lines += [f"stage {step} {shlex.quote(exports(variables))}" for step, variables in orders.stage.items()]
+    lines += [f"stage {step} {shlex.quote(_spool_file(staged))}" for step, staged in orders.stage.items()]
     if orders.stage:
         lines.append("commit")
     if orders.halt:
@@ -63,7 +72,7 @@ def orders_script(orders: Orders) -> str:
 
 def job_archive(job: Job) -> bytes:
     """The job's commands and variables. They travel on stdin, so no secret is ever in a command line."""
-    limits = (job.setup_timeout, job.timeout or 0, job.stall)
+    limits = (job.setup_timeout, job.stall)
     files = {
         **{name: f"{text}\n" for name, text in job.scripts.items()},
         "env": exports(job.env),

@@ -1,5 +1,6 @@
 """A results folder. It stands alone: all that is needed to trust a result is in its manifest."""
 
+import hashlib
 import re
 import secrets
 import shutil
@@ -19,11 +20,18 @@ from fleetd.shared.spec import Recipe, Result
 
 MANIFEST = "manifest.json"
 _LABEL_LENGTH = 80
+_REHASHED_BYTES = 4 * 2**20
 
 
 class File(BaseModel):
     size: int
     sha256: str
+
+    def matches(self, path: Path) -> bool:
+        """A large file is known by its size alone, so that submitting again stays quick."""
+        if path.stat().st_size != self.size:
+            return False
+        return self.size > _REHASHED_BYTES or hashlib.sha256(path.read_bytes()).hexdigest() == self.sha256
 
 
 class Manifest(BaseModel):
@@ -112,6 +120,16 @@ class ResultsFolder:
             self._move(copy, self.path / folder)
         return folder
 
+    def keep_halted(self, log: str, cell: str, run: str, attempt: int) -> str:
+        folder = f"failed/{cell}/{run}-attempt-{attempt}"
+        with self._writing():
+            self.out(folder).mkdir(parents=True, exist_ok=True)
+            self.log(folder).write_text(log, encoding="utf-8")
+        return folder
+
+    def holds(self, folder: str) -> bool:
+        return (self.path / folder / MANIFEST).exists()
+
     def manifest(self, folder: str) -> Manifest | None:
         try:
             return Manifest.model_validate_json((self.path / folder / MANIFEST).read_bytes())
@@ -127,7 +145,8 @@ class ResultsFolder:
         """A stored result, if it is still whole and has the outputs that are asked for now."""
         out = self.path / folder / OUT
         try:
-            if any((out / name).stat().st_size != file.size for name, file in manifest.outputs.items()):
+            # A name that is not UTF-8 can't be stored in the manifest as it is.
+            if not all(file.matches(out / name) for name, file in manifest.outputs.items() if "\ufffd" not in name):
                 return None
             metrics = read_outputs(out, patterns, hidden)
         except (OSError, BadOutput):
@@ -138,6 +157,7 @@ class ResultsFolder:
             cost=manifest.cost,
             attempts=manifest.attempts,
             metrics=metrics,
+            gpu=manifest.gpu,
         )
 
     def out(self, folder: str) -> Path:

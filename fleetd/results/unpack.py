@@ -30,6 +30,7 @@ class Copy:
     folder: Path
     files: dict[str, tuple[int, str]] = field(default_factory=dict)  # path under out/ to size and SHA-256
     digests: Counter[str] = field(default_factory=Counter)  # of every file that was sent, kept or not
+    dropped: list[str] = field(default_factory=list)  # links that lead out of it
 
 
 def has_room(folder: Path, size: int) -> bool:
@@ -89,6 +90,8 @@ class _Unpacker:
             (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
         if member.issym() and is_output and _stays_inside(member.linkname, depth=len(inner) - 2):
             self._links[path] = member.linkname
+        elif member.issym() and is_output:
+            copy.dropped.append("/".join(inner[1:]))
         if not (member.isreg() or member.islnk()):
             return
 

@@ -9,6 +9,11 @@ from typing import IO
 RESULTS_LOCK = ".fleetd.lock"  # also marks a folder as holding results
 
 
+def expand_home(path: str) -> Path:
+    """Unlike Path.expanduser, it leaves a name such as `~data` as it is."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def fsync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

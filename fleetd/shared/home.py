@@ -10,7 +10,7 @@ from pathlib import Path
 import platformdirs
 
 from fleetd.shared.errors import UserError
-from fleetd.shared.files import write_atomically
+from fleetd.shared.files import expand_home, write_atomically
 
 _LONGEST_SOCKET_PATH = 100  # sun_path holds 104 bytes on macOS
 
@@ -24,7 +24,7 @@ class Home:
     def locate(cls) -> "Home":
         """Find the home, and make it if it is missing."""
         if given := os.environ.get("FLEETD_HOME"):
-            path = Path(given).expanduser().resolve()
+            path = expand_home(given).resolve()
             home = cls(path, path / "config.yaml")
         else:
             config = platformdirs.user_config_path("fleetd") / "config.yaml"

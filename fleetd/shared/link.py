@@ -28,8 +28,10 @@ class Marker:
     began: float
     ended: float | None = None
     code: int = 0
-    cause: str = "exit"  # or timeout, stall, halt, restart
+    cause: str = "exit"  # or timeout, stall, halt, restart, prepare, service (it did not start) or outage (it died)
     gpu_idle: bool = False
+    preparing: bool = False  # `prepare` or the service's start is under way; `began` moves when that is over
+    prepared_in: float = 0  # the seconds that those took before this attempt
 
     @property
     def passed(self) -> bool:
@@ -42,6 +44,8 @@ class Report:
     running: bool  # whether the runner is alive
     markers: Mapping[str, Marker]
     taken_back: frozenset[str] = frozenset()
+    # Only in the reports that come by the clock: a step, the end of its $FLEETD_PROGRESS, and the end of its log.
+    progress: tuple[str, str, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -57,18 +61,25 @@ class Job:
     """What a pod needs before its first cell."""
 
     bundle: Path
-    scripts: Mapping[str, str]  # setup, check, run
+    scripts: Mapping[str, str]  # setup, check and run; prepare, service and ready if the grid has them
     env: Mapping[str, str] = field(repr=False)
     setup_timeout: float
-    timeout: float | None
     stall: float
+
+
+@dataclass(frozen=True)
+class Staged:
+    variables: Mapping[str, str]
+    group: int = 0
+    shared: Mapping[str, str] = field(default_factory=dict)  # the variables that `prepare` and the service see too
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
 class Orders:
     """Changes to a pod's spool and timers, sent in one round trip."""
 
-    stage: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # step to its variables
+    stage: Mapping[str, Staged] = field(default_factory=dict)
     take_back: Sequence[str] = ()
     forget: Sequence[str] = ()  # fetched, so their files can go
     timers: tuple[float, float] | None = None  # the lease and the share, in seconds from now

@@ -81,6 +81,7 @@ class Listed:
     gpu: str = ""
     location: str = ""
     created_at: float | None = None
+    login_key: str | None = None  # the public key that it accepts, where the provider shows that
 
 
 _POD_NAME = re.compile(r"fleetd-([0-9a-f]{8})-[0-9a-f]{8}")

@@ -53,15 +53,33 @@ class Needs(Frozen):
         return bool(self.gpu or self.min_vram or self.min_cuda or self.min_gpus)
 
 
+class Service(Frozen):
+    run: str
+    ready: str | None = None
+
+
 class Recipe(Frozen):
     """All that decides a cell's result, apart from its values. A cell's id hashes this."""
 
     run: str
     setup: str | None = None
     check: str | None = None
+    prepare: str | None = None
+    service: Service | None = None
     env: dict[str, str] = {}
     image: str | None = None
     files: dict[str, str] = {}  # path to SHA-256
+
+
+class Variant(Frozen):
+    """What `overrides` can change, as it stands for some of the cells."""
+
+    needs: Needs
+    env: dict[str, str]
+    timeout: float | None
+    retries: int
+    boot_timeout: float
+    setup_timeout: float
 
 
 class RunSpec(Frozen):
@@ -85,6 +103,36 @@ class RunSpec(Frozen):
     stall: float = 900
     git_commit: str | None = None
     drill: bool = False  # for `doctor --live`: after its first result, the pod is made to stop itself
+    affinity: tuple[str, ...] = ()  # the names of the values that a group's cells share
+    finish_within: float | None = None
+    variants: tuple[Variant, ...] = ()  # none without `overrides`
+
+    @property
+    def specs(self) -> list["RunSpec"]:
+        """The spec as each variant's cells see it."""
+        specs = []
+        for variant in self.variants:
+            recipe = self.recipe.model_copy(update={"env": variant.env, "image": variant.needs.image})
+            changes = {name: getattr(variant, name) for name in Variant.model_fields if name != "env"}
+            specs.append(self.model_copy(update=changes | {"recipe": recipe, "variants": ()}))
+        return specs or [self]
+
+    @property
+    def pool_of(self) -> list[int]:
+        """For each variant, the first that needs the same kind of pod."""
+        first: dict[object, int] = {}
+        kinds = [(variant.needs, variant.boot_timeout, variant.setup_timeout) for variant in self.variants]
+        return [first.setdefault(kind, number) for number, kind in enumerate(kinds)] or [0]
+
+    @property
+    def pools(self) -> dict[int, "RunSpec"]:
+        """The spec as each kind of pod sees it. Its `setup` gets the `env` that all of its cells agree on."""
+        specs, pool_of, pools = self.specs, self.pool_of, {}
+        for pool in dict.fromkeys(pool_of):
+            envs = [set(spec.recipe.env.items()) for spec, at in zip(specs, pool_of, strict=True) if at == pool]
+            recipe = specs[pool].recipe.model_copy(update={"env": self.recipe.env | dict(set.intersection(*envs))})
+            pools[pool] = specs[pool].model_copy(update={"recipe": recipe})
+        return pools
 
 
 class Credentials(Frozen):
@@ -94,6 +142,7 @@ class Credentials(Frozen):
     secrets: dict[str, str] = Field(default={}, repr=False)
     environ: dict[str, str] = Field(default={}, repr=False)  # only for local pods
     ssh_agent: str | None = None
+    provider: ProviderSettings | None = None  # so that the key is of use without the database
 
     @property
     def hidden(self) -> list[str]:
@@ -112,18 +161,29 @@ class Result(Frozen):
     cost: float
     attempts: int
     metrics: Metrics
+    gpu: str = ""
 
 
 class CellSpec(Frozen):
     id: str
     params: dict[str, str]
     estimate: float | None = None
+    variant: int = 0
     result: Result | None = None  # from an earlier run
+
+
+class Past(Frozen):
+    """How long a cell took in an earlier run, whose result does not stand for this one."""
+
+    params: dict[str, str]
+    seconds: float
+    gpu: str
 
 
 class Submission(Frozen):
     spec: RunSpec
     cells: list[CellSpec]
+    history: list[Past] = []
     credentials: Credentials
     digest: str  # equal for two submissions of the same grid
     planned_at: float  # when the results folder was read

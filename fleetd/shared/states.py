@@ -55,4 +55,5 @@ class Fault(StrEnum):
     HOST = "host"
     SETUP = "setup"
     CELLS = "cells"
+    SLOW = "slow"
     LOST = "lost"

@@ -13,6 +13,7 @@ from fleetd.shared.states import OPEN_ATTEMPT, CellState, RunState
 from fleetd.store.schema import open_engine
 from fleetd.store.tables import Attempt, Cell, Event, Pod, Run
 
+_KEYS_AT_ONCE = 10_000
 StoreError = DBAPIError  # after one, nothing in memory can be trusted
 
 
@@ -40,10 +41,11 @@ class Store:
             "folder": None,
             "seconds": None,
             "cost": 0,
+            "gpu": "",
             "metrics": {},
         }
         rows = [
-            {"run_id": run_id, "id": cell.id, "params": cell.params, "estimate": cell.estimate}
+            {"run_id": run_id, "id": cell.id, "params": cell.params, "estimate": cell.estimate, "variant": cell.variant}
             | (cell.result.model_dump() | {"state": CellState.DONE} if cell.result else blank)
             for cell in cells
         ]
@@ -71,20 +73,31 @@ class Store:
         self._session.flush()
         return self._session.connection().execute(query.where(col(Cell.state).in_(states)) if states else query).all()
 
+    def page(self, first: int, last: int) -> Sequence[Row[Any]]:
+        """A run's cells have consecutive keys."""
+        self._session.flush()
+        query = Cell.metadata.tables["cell"].select().where(col(Cell.key).between(first, last))
+        return self._session.connection().execute(query).all()
+
+    def fail_cells(self, keys: Sequence[int], error: str) -> None:
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            chosen = update(Cell).where(col(Cell.key).in_(keys[start : start + _KEYS_AT_ONCE]))
+            self._session.exec(chosen.values(state=CellState.FAILED, error=error, metrics={}))
+
     def count_cells(self, run_id: str) -> dict[str, int]:
         query = select(Cell.state, func.count()).where(Cell.run_id == run_id).group_by(Cell.state)
         return {state.value: 0 for state in CellState} | dict(self._session.exec(query).all())
 
-    def close_queue(self, run_id: str, *, tried: CellState) -> None:
+    def close_queue(self, run_id: str, *, tried: CellState, why: str | None) -> None:
         """Queued cells that have an error become `tried`, and the others cancelled."""
         queued = update(Cell).where(col(Cell.run_id) == run_id, col(Cell.state) == CellState.QUEUED)
         self._session.exec(queued.where(col(Cell.error).is_not(None)).values(state=tried))
-        self._session.exec(queued.values(state=CellState.CANCELLED))
+        self._session.exec(queued.values(state=CellState.CANCELLED, error=why))
 
-    def requeue(self, run_id: str) -> int:
+    def requeue(self, run_id: str) -> None:
         given_up = col(Cell.state).in_([CellState.FAILED, CellState.CANCELLED])
         change = update(Cell).where(col(Cell.run_id) == run_id, given_up)
-        return self._session.exec(change.values(state=CellState.QUEUED, failures=0, losses=0, failed_on=None)).rowcount
+        self._session.exec(change.values(state=CellState.QUEUED, failures=0, losses=0, failed_on=None, error=None))
 
     def pod(self, name: str) -> Pod | None:
         return self._session.get(Pod, name)

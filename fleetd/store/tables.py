@@ -21,8 +21,8 @@ class Run(SQLModel, table=True):
     created_at: float
     ended_at: float | None = None
     round: int = 0  # one more at each `retry`, which forgives earlier faults
-    strikes: int = 0  # for the pods that failed since the last verified result
-    canary_passed: bool = False
+    pools: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # each pool's `Standing`
+    history: list[Any] = Field(default_factory=list, sa_type=JSON)  # `Past` cells, until the run is done
 
 
 class Cell(SQLModel, table=True):
@@ -33,6 +33,7 @@ class Cell(SQLModel, table=True):
     id: str
     params: dict[str, str] = Field(sa_type=JSON)
     estimate: float | None = None
+    variant: int = 0
     state: CellState = Field(default=CellState.QUEUED, sa_type=String)
     attempts: int = 0
     failures: int = 0  # its own, which use up `retries`
@@ -42,6 +43,8 @@ class Cell(SQLModel, table=True):
     folder: str | None = None  # of the last attempt that was fetched, relative to the results folder
     seconds: float | None = None
     cost: float = 0
+    gpu: str = ""  # this and the pod are those of its result
+    pod: str = ""
     metrics: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
 
 
@@ -49,6 +52,7 @@ class Pod(SQLModel, table=True):
     name: str = Field(primary_key=True)
     run_id: str = Field(foreign_key="run.id", index=True)
     round: int
+    pool: int = 0
     provider_id: str | None = None
     offer: dict[str, Any] = Field(sa_type=JSON)
     location: str
@@ -58,6 +62,8 @@ class Pod(SQLModel, table=True):
     reason: str | None = None
     nonce: str | None = None
     rescued: bool = False  # started again from parking
+    reprieved: bool = False  # it gets one try at being fetched, whatever is left of its share
+    prepared: list[int] = Field(default_factory=list, sa_type=JSON)  # groups, the latest last
     passed: int = 0
     streak: list[int] = Field(default_factory=list, sa_type=JSON)  # cells that failed since the last pass
     rate: float  # dollars an hour

@@ -3,6 +3,8 @@
 import json
 import random
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -189,3 +191,24 @@ def test_idle_sleep_is_held_off_while_a_paid_pod_runs(user, cloud, tmp_path):
     open_gates(cloud)
     user("wait")
     wait_for(lambda: not (tmp_path / "held").exists())
+
+
+def test_reap_starts_a_parked_orphan_to_save_its_results(user, cloud):
+    pod = leave_mid_cell(user, cloud)
+    wait_for(lambda: pod.status == "EXITED")
+    for file in user.home.path.glob("fleetd.db*"):
+        file.unlink()
+    del user.env["RUNPOD_API_KEY"]
+    assert "1 result saved" in user("reap", "--yes").stderr
+    assert not cloud.live and KEY.encode() not in user.every_byte()
+
+
+def test_bare_reap_spares_working_pods_when_the_database_is_from_a_newer_version(user, cloud):
+    paid_grid(user, 1, gated())
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    user.kill_daemon()
+    with closing(sqlite3.connect(user.home.database)) as db, db:
+        db.execute("update alembic_version set version_num = '9999'")
+    assert "--all" in user("reap", "--yes").stderr
+    assert cloud.live

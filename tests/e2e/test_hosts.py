@@ -60,7 +60,8 @@ def test_aliases_proxyjump_and_the_agent(user, add_host, tmp_path):
     # Seen from the jump host, the target is its own port 22.
     (ssh / "config").write_text(
         f"Host gate\n HostName 127.0.0.1\n Port {host.port}\n User root\n"
-        "Host gpu1\n HostName 127.0.0.1\n User root\n ProxyJump gate\n"
+        "Host gpu1\n HostName 127.0.0.1\n User root\n ProxyJump gate\n IdentityFile ~/.ssh/long_gone\n"
+        " UserKnownHostsFile ~/.ssh/known_hosts ~/.ssh/missing\n"
     )
     with (ssh / "known_hosts").open("a") as known:
         known.write(f"127.0.0.1 {host.host_key}\n")

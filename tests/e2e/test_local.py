@@ -7,6 +7,7 @@ import os
 import pty
 import re
 import select
+import shutil
 import signal
 import socket
 from pathlib import Path
@@ -239,3 +240,33 @@ def test_bad_input_is_one_message_and_starts_nothing(user, words, advice):
     user.grid(secrets=["UNSET"])
     assert advice in user(*words, code=2).stderr
     assert not user.processes()
+
+
+def test_writing_to_dev_stderr_keeps_the_log(user):
+    user.grid(1, f"echo first; echo second >/dev/stderr; echo third | tee /dev/stdout >/dev/null; {SCORE}")
+    user.submit()
+    assert user("logs", "n=1").stdout.startswith("first\nsecond\n")
+
+
+def test_results_that_were_edited_or_deleted_are_not_counted_as_done(user):
+    user.grid(2, counted(user, f'[ "$n" = 1 ] || {{ {gated(user, "true")}; }}; {SCORE}'), pods={"max": 2})
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["done"])
+    shutil.rmtree(user.project / "results/g/cells")
+    (user.folder / "gate").touch()
+    assert "was deleted" in user("wait", code=1).stderr
+    Path(user.results()[1]["dir"], "metrics.json").write_text('{"score": 9}')
+    user.submit()
+    assert (user.scores(), starts(user)) == ([2, 4], [1, 1, 2, 2])
+
+
+def test_a_cancelled_cell_keeps_its_log_and_a_deleted_home_leaves_no_process(user):
+    user.grid(1, gated(user))
+    user.submit("--detach")
+    wait_for(lambda: user("logs", "n=1").stdout)
+    user("cancel")
+    assert user("logs", "n=1").stdout == "waiting\n"
+    user.submit("--detach")
+    wait_for(lambda: "waiting" in user("logs", "n=1").stdout and user.status()["cells"]["running"])
+    shutil.rmtree(user.home.path)
+    wait_for(lambda: not user.processes())

@@ -42,7 +42,7 @@ class Faults:
 
 
 class Cloud:
-    storage_rate = 0.003
+    storage_rate = PRICE * 0.02
 
     def __init__(self, history):
         self.history, self.faults, self.random = history, history.faults, history.random
@@ -94,6 +94,8 @@ class Cloud:
         seconds, kind = self.history.cells[cell]
         output = b'{"cell": "%s", "run": %d, "score": 1234567}' % (cell.encode(), len(self.runs))
         self.runs.append((cell, pod, output))
+        if kind == "fails at once":
+            return Outcome(0.001, code=1)
         if pod.breaks_cells or kind == "fails" or (kind == "flaky" and variables["FLEETD_ATTEMPT"] == "1"):
             return Outcome(seconds / 10, output, code=1)
         return Outcome(seconds, None if kind == "writes nothing" else output, kills_pod=kind == "poison")
@@ -181,10 +183,16 @@ class SimProvider(Provider):
                 pod.resume(self._cloud.random.uniform(5, 20))
 
         pod = self._find(pod_id)
-        await self._call("resume", start)
+        await self._call("resume", start, Unclear)
 
     async def billed(self, pod_id, since):
-        return await self._call("billed", lambda: self._find(pod_id).cost if self._cloud.bills else None)
+        def look():
+            # Records lag by up to an hour.
+            unrecorded = max(0, pod.ran_until - (self._cloud.history.now() - self._cloud.random.uniform(0, 3600)))
+            return max(0, pod.cost - unrecorded * pod.rate / 3600) if self._cloud.bills else None
+
+        pod = self._find(pod_id)
+        return await self._call("billed", look)
 
 
 class SimLink:
@@ -254,7 +262,9 @@ class SimLink:
                 pod.spool.pop(step, None), pod.markers.pop(step, None), pod.back.discard(step)
             for step in set(orders.take_back) - pod.claims:
                 pod.claims.add(step), pod.back.add(step)
-            pod.spool |= {step: variables for step, variables in orders.stage.items() if step not in pod.claims}
+            pod.spool |= {
+                step: {**each.shared, **each.variables} for step, each in orders.stage.items() if step not in pod.claims
+            }
             if orders.halt:
                 pod.halted, pod.runner = True, False
                 pod.settle("halt")

@@ -273,11 +273,10 @@ class History:
     def check_terminate(self, pod):
         require(pod.order, "promise 6: another's pod was terminated")
         if any(self._unfetched(pod, step) for step in pod.results):
-            ((reason, spent, share, margin),) = self.query(
-                "select reason, spent, share, margin from pod where name = ?", pod.name
-            )
+            ((reason, share, margin),) = self.query("select reason, share, margin from pod where name = ?", pod.name)
             lost = pod.cut_until - pod.cut_since >= self.spec.boot_timeout
-            broke = spent + 2 * margin * pod.rate / 3600 >= share
+            # By the cloud's ledger, not the daemon's. A create call's wait is counted, and not billed.
+            broke = pod.cost + (2 * margin + 60) * pod.rate / 3600 >= share
             require(lost or broke or "--force" in reason, f"promise 4: terminated with results on it: {reason}")
 
     @property
@@ -292,7 +291,8 @@ class History:
         require(not self.cloud.live, "promise 2: the run has ended, and a pod still bills")
         shares = dict(self.query("select name, share from pod"))
         owed = sum(
-            min(pod.cost - pod.storage, shares[pod.name] if pod.excused else math.inf) for pod in self.cloud.ours
+            min(pod.cost - pod.storage - pod.rescue, shares[pod.name] if pod.excused else math.inf)
+            for pod in self.cloud.ours
         )
         require(owed <= self.spec.budget + 1e-9, f"promise 5: {self.ledger:.4f} of {self.spec.budget:.4f} spent")
         for cell, folder, metrics in self.query("select id, folder, metrics from cell where state = 'done'"):

@@ -19,14 +19,14 @@ class SimPod:
         self.cloud, self.id, self.name, self.rate, self.order = cloud, pod_id, name, rate, order
         self.created = self.clock = now
         self.status, self.cost, self.storage = "running", 0.0, 0.0
-        self.starting, self.excused = True, False
+        self.starting, self.excused, self.rescue, self.ran_until = True, False, 0.0, now
         self.up_at = self.dies_at = self.restarts_at = math.inf
         self.listed_at, self.unlisted_at = now, math.inf
         self.deadline = now + order.share if order else math.inf
         self.can_park, self.gpus, self.breaks_cells = True, 1, False
         self.cut_until = self.cut_since = 0.0
         self.boots = 0  # a link does not outlive one
-        self.parked_at = self.parked_left = None
+        self.parked_at = None
         self._wipe()
 
     def _wipe(self):
@@ -68,7 +68,6 @@ class SimPod:
                 self._end_step()
             elif self.results and self.can_park:
                 self.status, self.parked_at = "stopped", self.clock
-                self.parked_left = (self.timers or (0, self.deadline))[1] - self.clock
                 self._reboot(math.inf)
             else:
                 self.end()
@@ -78,9 +77,12 @@ class SimPod:
         rate = {"running": self.rate, "stopped": self.cloud.storage_rate, "gone": 0}[self.status]
         if self.status == "stopped":
             self.storage += rate * max(0, moment - self.clock) / 3600
-        elif self.status == "running" and self.starting and self.cloud.history.out_of_touch():
+        elif self.status == "running":
+            self.ran_until = max(self.clock, moment)
+            self.rescue += rate * max(0, moment - self.clock) / 3600 * (self.parked_at is not None)
             # The promise's limit: while the daemon can't act, nothing holds a starting pod to its share.
-            self.excused |= self.boots > 0 or min(moment, self.up_at) > self.deadline
+            late = min(moment, self.up_at) > self.deadline
+            self.excused |= self.starting and self.cloud.history.out_of_touch() and (late or self.boots > 0)
         self.cost += rate * max(0, moment - self.clock) / 3600
         self.clock = max(self.clock, moment)
 
@@ -95,8 +97,9 @@ class SimPod:
         self.unlisted_at = self.clock + self.cloud.listing_lag()
 
     def resume(self, boot_seconds):
-        self.status, self.up_at, self.starting = "running", self.clock + boot_seconds, True
-        self.timers = (self.up_at + self.order.lease, self.up_at + max(self.parked_left, self.order.grace))
+        self.status, self.up_at = "running", self.clock + boot_seconds
+        lease_ends, share_ends = self.timers or (0, self.deadline)
+        self.timers = (lease_ends, max(share_ends, self.up_at + self.order.grace))
 
     def _begin(self, step, outcome):
         self.markers[step], self.outcomes[step] = Marker(self.clock), outcome

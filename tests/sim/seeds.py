@@ -1,5 +1,6 @@
 """Histories drawn from a seed. `python -m tests.sim.seeds 0 10000` plays many; with one seed it tells the story."""
 
+import math
 import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
@@ -26,7 +27,19 @@ _WORST = Faults(
     markup=0.5,
 )
 _KINDS = ("flaky", "fails", "writes nothing", "poison")
-_MISHAPS = ("nap", "nap", "kill", "kill", "outage", "partition", "offline", "sold out", "cancel")
+_MISHAPS = (
+    "nap",
+    "nap",
+    "kill",
+    "kill",
+    "outage",
+    "partition",
+    "offline",
+    "sold out",
+    "cancel",
+    "wakes offline",
+    "long outage",
+)
 
 
 def draw(history):
@@ -58,8 +71,16 @@ async def _befall(history, mishaps):
     for pause, mishap, size in mishaps:
         await anyio.sleep(pause)
         now = history.now()
+        if history.fleet and history.fleet.runs:
+            low, high = history.status()["eta_interval"] or (0, 0)
+            require(0 <= low <= high < math.inf, "the ETA's interval is not one")
         if mishap in ("nap", "kill"):
             getattr(history, mishap)(8 * 3600 * size**4)
+        if mishap == "wakes offline":
+            history.nap(8 * 3600 * size)
+            now, mishap, size = history.now(), "offline", 0.1
+        if mishap == "long outage":
+            mishap, size = "offline", 4 * size
         if mishap in ("outage", "offline"):
             cloud.down_until = now + 500 * size
         for pod in {"partition": cloud.live[:1], "offline": cloud.live}.get(mishap, []):
@@ -95,8 +116,7 @@ def _check_progress(history, mishaps):
     easy = not (faults.never_boots or faults.bad_host or faults.pod_loss or faults.pod_restart)
     easy &= all(kind == "good" for _, kind in history.cells.values()) and history.spec.budget > 20 * history.ledger
     if easy and not any(mishap == "cancel" for _, mishap, _ in mishaps):
-        blind = history.state == "over_budget" and not history.cloud.bills
-        require(history.state == "done" or blind, f"a grid that could finish ended as {history.state}")
+        require(history.state == "done", f"a grid that could finish ended as {history.state}")
     require(
         history.spend >= 0.98 * history.ledger - 0.01, f"spend is {history.spend:.3f}, the bill {history.ledger:.3f}"
     )

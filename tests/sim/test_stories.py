@@ -1,6 +1,7 @@
 """One fault at a time, under virtual time. `play` checks the promises; each test adds what is special to it."""
 
 import math
+from pathlib import Path
 
 import anyio
 import pytest
@@ -152,6 +153,7 @@ def test_pods_parked_by_their_share_are_fetched_within_the_budget(h):
     h.play(script)
     assert h.state == "over_budget" and h.count("done") >= 6
     assert "given up" not in h.events
+    assert h.count("done") == len(h.cloud.runs) - 3
     assert h.ledger - sum(pod.storage for pod in h.cloud.ours) <= 3
 
 
@@ -291,3 +293,55 @@ def test_force_gives_up_results_and_says_which(h):
     h.grid([10], lease=3600)
     h.play(script)
     assert "1 unfetched result given up, because it was reaped with --force: cell=c0" in h.events
+
+
+@pytest.mark.parametrize("away", ["nap", "kill", "offline"])
+@pytest.mark.parametrize("hours", [0.9, 1.85, 4])
+def test_parked_results_survive_a_return_with_no_network(h, away, hours):
+    async def script():
+        await h.until(lambda: len(h.cloud.runs) == 3)
+        h.cloud.down_until = h.now() + hours * 3600 + 20
+        for pod in h.cloud.ours:
+            pod.cut_until = h.cloud.down_until
+        if away != "offline":
+            getattr(h, away)(hours * 3600)
+
+    h.grid([300] * 12, canary=None, budget=20)
+    h.play(script)
+    assert ran_once(h)
+    assert h.spend == pytest.approx(h.ledger, rel=0.05)
+
+
+def test_a_parked_pod_that_wont_start_is_never_given_up_by_itself(h):
+    async def script():
+        await h.until(lambda: len(h.cloud.runs) == 2)
+        h.faults.wont_start = 1
+        h.nap(8 * 3600)
+        await anyio.sleep(2000)
+        h.kill()
+        await anyio.sleep(2000)
+        assert h.status()["spend"] < h.ledger * 1.2
+        h.faults.wont_start = 0
+
+    h.grid([300] * 40, max_pods=1, budget=1.5)
+    h.play(script)
+    assert h.count("done") == len(h.cloud.runs) - 1 > 2
+
+
+def test_a_results_folder_that_cannot_be_written_does_not_keep_pods_billing(h):
+    async def script():
+        blocker = Path(h.spec.results, "cells")
+        blocker.touch()
+        await anyio.sleep(3000)
+        assert h.ledger < 1500 * PRICE / 3600
+        blocker.unlink()
+
+    h.grid([60])
+    h.play(script)
+    assert ran_once(h)
+
+
+def test_a_group_of_cells_that_fail_at_once_does_not_end_the_run(h):
+    h.grid([*[(100, "fails at once")] * 20, *[10] * 20], max_pods=1)
+    h.play()
+    assert h.count("done") == 20

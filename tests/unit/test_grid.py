@@ -66,6 +66,12 @@ def test_files_saved_on_windows(load, encoding):
         ("env: {X: rpa_0123456789}", "would put your provider key on the pods"),
         ("env: {n: 1}", "already an axis"),
         ("setup: [a", "not valid YAML"),
+        ("check: echo 'oops", "the shell can't read this"),
+        ("affinity: m", 'names "m", which is not an axis'),
+        ("service: {run: x, redy: y}", 'did you mean "ready"'),
+        ("overrides: [{when: {n: 3}, retries: 2}]", "when matches no cell"),
+        ("overrides: [{when: {n: 1}, pods: {max: 2}}]", "holds for the whole run"),
+        ("overrides: [{when: {n: 1}, pods: {min_vam: 2GB}}]", 'did you mean "min_vram"'),
         ("results: .", "must not hold the grid file"),
     ],
 )
@@ -126,3 +132,19 @@ def test_a_mistake_in_the_config(tmp_path, text, message):
     with pytest.raises(UserError, match=r"config\.yaml:1: ") as error:
         load_config(tmp_path / "config.yaml")
     assert message in str(error.value)
+
+
+def test_overrides_merge_by_key_and_the_last_wins(load):
+    base = "matrix: {n: [1, 2, 3]}\nrun: x\nenv: {A: a, B: b}\npods: {provider: runpod, disk: 9GB}\nestimate: n\n"
+    grid = load(
+        base + "overrides:\n- {when: {n: [2, 3]}, env: {A: x}, pods: {min_vram: 80GB}, timeout: 1h}\n"
+        "- {when: {n: 3}, timeout: 2h, estimate: 100 * n}\n"
+    )
+    specs = [grid.spec.specs[cell.variant] for cell in grid.cells]
+    assert [(each.recipe.env["A"], each.needs.min_vram, each.needs.disk, each.timeout) for each in specs] == [
+        ("a", None, 9, None),
+        ("x", 80, 9, 3600),
+        ("x", 80, 9, 7200),
+    ]
+    assert ([cell.estimate for cell in grid.cells], grid.spec.pool_of) == ([1, 2, 300], [0, 1, 1])
+    assert [one.id == other.id for one, other in zip(grid.cells, load(base).cells, strict=True)] == [True, False, False]

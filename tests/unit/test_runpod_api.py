@@ -84,6 +84,9 @@ async def test_a_broken_listing_is_never_an_empty_one(provider, api, status, bod
         (429, None, Unavailable),
         (402, None, NoFunds),
         (400, problem(400, "There are no longer any instances available")[1], SoldOut),
+        (400, problem(400, "No capacity for the requested GPU")[1], SoldOut),
+        (400, problem(400, "disk must be at least 5")[1], Refused),
+        (404, problem(404, "registry not found")[1], Refused),
         (422, None, Refused),
     ],
 )

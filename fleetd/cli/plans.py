@@ -1,0 +1,131 @@
+"""A proposal, for people and as JSON."""
+
+from dataclasses import astuple
+
+from fleetd.cli import shop
+from fleetd.cli.proposal import Proposal
+from fleetd.cli.terminal import Json, columns
+from fleetd.planner.model import BOOT_GUESS
+from fleetd.planner.preview import Option, Preview
+from fleetd.shared.text import count, dollars, duration
+
+_OFFERS_SHOWN = 4
+
+
+def _preview(proposal: Proposal) -> Preview:
+    return Preview(proposal.spec, proposal.cells, proposal.history, proposal.offers)
+
+
+def _guesses(proposal: Proposal, preview: Preview) -> list[str]:
+    spec = proposal.spec
+    if preview.learned_from:
+        guesses = [f"cell times are learned from {count(preview.learned_from, 'earlier result')}"]
+    elif any(cell.estimate is not None for cell in proposal.cells):
+        guesses = ["cell times are your estimate, unchecked"]
+    else:
+        return ['with no "estimate" and no earlier result, time and cost are not known until cells have run']
+    if spec.provider.paid:
+        guesses.append(f"a pod is taken to boot and set up in {duration(BOOT_GUESS[True])}, and to be in stock")
+    if spec.recipe.prepare or spec.recipe.service:
+        guesses.append("the time that prepare and the service take to start is left out")
+    return guesses
+
+
+def _fleet_json(option: Option, *, priced: bool) -> Json:
+    seconds = option.ahead and [round(each, 1) for each in astuple(option.ahead.seconds)]
+    cost = [round(each, 4) for each in astuple(option.ahead.dollars)] if option.ahead and priced else None
+    return {
+        "pods": option.pods,
+        "rate": round(option.rate, 4) if priced else None,
+        "seconds": seconds and seconds[1],
+        "seconds_interval": seconds and seconds[::2],
+        "cost": cost and cost[1],
+        "cost_interval": cost and cost[::2],
+    }
+
+
+def as_json(proposal: Proposal) -> Json:
+    spec, cells, preview = proposal.spec, proposal.cells, _preview(proposal)
+    pods = preview.chosen().pods
+    return {
+        "name": spec.name,
+        "provider": spec.provider.name,
+        "results": spec.results,
+        "cells": [
+            {"id": cell.id, "params": cell.params, "estimate_seconds": seconds, "done": cell.result is not None}
+            for cell, seconds in zip(cells, preview.seconds(), strict=True)
+        ],
+        "slices": [[cells[row].id for row in rows] for rows in preview.slices(max(1, pods))],
+        "offers": [shop.offer_json(offer) for offers in proposal.offers.values() for offer in offers],
+        "pods": pods,
+        "fleets": [_fleet_json(option, priced=bool(proposal.offers)) for option in preview.options()],
+        "guesses": _guesses(proposal, preview) if pods else [],
+        "notes": proposal.notes,
+    }
+
+
+def as_text(proposal: Proposal) -> str:
+    spec, cells, todo = proposal.spec, proposal.cells, proposal.todo
+    head, lines = f"{spec.name}: {count(len(cells), 'cell')}", []
+    if len(todo) < len(cells):
+        head += f", {len(cells) - len(todo)} done already, {len(todo)} to run"
+    if todo:
+        preview = _preview(proposal)
+        if work := sum(seconds or 0 for cell, seconds in zip(cells, preview.seconds(), strict=True) if not cell.result):
+            head += f", about {duration(work)} of work"
+        chosen = preview.chosen()
+        lines = [*_fleet_lines(proposal), *_option_lines(proposal, preview, chosen), *_verdict_lines(proposal, chosen)]
+        lines.append(f"Guessed: {'; '.join(_guesses(proposal, preview))}")
+        if spec.provider.paid:
+            lines += [
+                f"While this machine is away, an idle pod stops itself after {duration(spec.lease)}. One that never",
+                f"started, or that {spec.provider.name} does not let stop itself, bills until fleetd is back.",
+            ]
+    lines += [f"Results: {spec.results}", *(f"Note: {note}" for note in proposal.notes)]
+    return "\n  ".join([head, *"\n".join(lines).split("\n")])
+
+
+def _fleet_lines(proposal: Proposal) -> list[str]:
+    spec, most = proposal.spec, min(proposal.spec.max_pods, len(proposal.todo))
+    line = f"Up to {count(most, 'pod')} on {spec.provider.name}"
+    if not spec.provider.paid:
+        kinds = dict.fromkeys(offer.label for offers in proposal.offers.values() for offer in offers)
+        return [f"{line} ({', '.join(kinds)}), at {dollars(0)}/h"]
+    line += ", one canary first" * bool(spec.canary and most > 1)
+    lines = [line + (f", within a budget of {dollars(spec.budget)}" if spec.budget else "")]
+    pool_of = spec.pool_of
+    for pool, offers in proposal.offers.items():
+        if len(proposal.offers) > 1:
+            lines.append(f"For {count(sum(pool_of[cell.variant] == pool for cell in proposal.todo), 'cell')}:")
+        rows = [
+            [each.label, f"{each.vram:.0f} GB", f"{dollars(each.price)}/h", f"{dollars(each.disk_price)}/h", each.stock]
+            for each in sorted(offers, key=lambda offer: not offer.in_stock)[:_OFFERS_SHOWN]
+        ]
+        lines.append(columns(["OFFER", "MEMORY", "PRICE", "DISK", "STOCK"], rows, "  "))
+    return lines
+
+
+def _option_lines(proposal: Proposal, preview: Preview, chosen: Option) -> list[str]:
+    spec, options = proposal.spec, preview.options()
+    priced = spec.provider.paid and bool(proposal.offers)
+    if not chosen.ahead:
+        return [f"That is up to {dollars(options[-1].rate)}/h in all"] if priced else []
+    rows = []
+    for option in options:
+        assert option.ahead
+        seconds, cost = option.ahead.seconds, option.ahead.dollars
+        time = duration(seconds.middle)
+        time += f" ({duration(seconds.low)} to {duration(seconds.high)})" * bool(preview.learned_from)
+        mark = "<- meets finish_within" if spec.finish_within and option.pods == chosen.pods else ""
+        money = [f"{dollars(option.rate)}/h", dollars(cost.middle)] * priced
+        rows.append([str(option.pods), time, *money, mark * (seconds.middle <= (spec.finish_within or 0))])
+    return [columns(["PODS", "TIME", *["RATE", "COST"] * priced, ""], rows, "  ")]
+
+
+def _verdict_lines(proposal: Proposal, chosen: Option) -> list[str]:
+    spec, ahead, lines = proposal.spec, chosen.ahead, []
+    if ahead and spec.budget and ahead.dollars.middle > spec.budget:
+        lines.append("That is over the budget, so the run may end before every cell is done")
+    if ahead and spec.finish_within and ahead.seconds.middle > spec.finish_within:
+        lines.append(f"No fleet within pods.max is expected to finish within {duration(spec.finish_within)}")
+    return lines

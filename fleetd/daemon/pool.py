@@ -1,0 +1,33 @@
+"""One kind of pod in a live run, and what the run has learned of it."""
+
+from collections.abc import Callable
+
+from pydantic import BaseModel
+
+from fleetd.daemon.market import Market
+from fleetd.planner.model import PastPod
+from fleetd.shared.spec import RunSpec
+from fleetd.store.tables import Run
+
+
+class Standing(BaseModel):
+    """Stored in the run's row: add fields with defaults, and change none."""
+
+    strikes: int = 0  # for the pods that failed since the last verified result
+    canary_passed: bool = False
+    prepares: dict[int, float] = {}  # seconds, by group
+    failed_prepares: dict[int, int] = {}  # in a row, by group
+    halted: dict[int, str] = {}  # why a group's cells are given up
+
+
+class LivePool:
+    def __init__(self, row: Run, number: int, spec: RunSpec, now: Callable[[], float]) -> None:
+        self._row, self.id, self.spec = row, number, spec
+        self.standing = Standing.model_validate(row.pools.get(str(number), {}))
+        self.market = Market(spec, now)
+        self.past: list[PastPod] = []
+        self.boots: list[float] = []
+        self.finished = 0
+
+    def save(self) -> None:
+        self._row.pools = self._row.pools | {str(self.id): self.standing.model_dump(mode="json")}

@@ -1,0 +1,121 @@
+"""A run's cells: which are queued, and how long each is expected to take."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+
+from fleetd.planner.durations import Durations, Timing
+from fleetd.planner.lineup import Lineup
+from fleetd.planner.work import Work
+from fleetd.shared.spec import Past, RunSpec
+
+_MOST_MOVES = 12
+_NEWS = 0.05  # the part by which the results must grow before the model is fitted again
+_REFIT_SECONDS_A_CELL = 2e-5  # keeps fitting to a small part of the time on a large grid
+
+
+class Queue:
+    def __init__(
+        self,
+        spec: RunSpec,
+        params: Sequence[Mapping[str, str]],
+        estimates: Sequence[float | None],
+        variants: Sequence[int],
+        history: Sequence[Past] = (),
+    ) -> None:
+        self.params, self.variants = params, variants
+        self._pools = np.array(spec.pool_of, dtype=np.intp)[np.array(variants, dtype=np.intp)]
+        self._groups = self._group(spec)
+        self._queued = np.zeros(len(params), dtype=bool)
+        self._moves = np.zeros(len(params), dtype=np.intp)
+        self._failed_on: dict[int, str] = {}
+        self._durations = self._recall(estimates, history)
+        self._fitted_count, self._fitted_at = self._durations.count, 0.0
+        self._lineups: dict[int, Lineup] = {}
+        self._works: dict[int, Work] = {}
+        self._refit(())
+
+    def _group(self, spec: RunSpec) -> np.typing.NDArray[np.intp]:
+        """Cells share a `prepare` if they share the affinity value, and the `env` that it would see."""
+        if not (spec.affinity or spec.recipe.prepare or spec.recipe.service):
+            return np.zeros(len(self.params), dtype=np.intp)
+        envs = [tuple(sorted(variant.recipe.env.items())) for variant in spec.specs]
+        numbers: dict[object, int] = {}
+        keys = (
+            (envs[variant], spec.pool_of[variant], *(params[axis] for axis in spec.affinity))
+            for params, variant in zip(self.params, self.variants, strict=True)
+        )
+        return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.intp)
+
+    def _recall(self, estimates: Sequence[float | None], history: Sequence[Past]) -> Durations:
+        params, priors = list(self.params), list(estimates)
+        rows = {frozenset(cell.items()): row for row, cell in enumerate(params)} if history else {}
+        estimated, timings = any(each is not None for each in priors), []
+        for past in history:
+            key = frozenset(past.params.items())
+            # A cell that this grid lacks has no estimate to be compared with.
+            if key not in rows and not estimated and past.params.keys() == params[0].keys():
+                rows[key] = len(params)
+                params.append(past.params)
+                priors.append(None)
+            if key in rows:
+                timings.append(Timing(rows[key], past.seconds, past.gpu))
+        durations = Durations(params, priors)
+        for timing in timings:
+            durations.learn(timing, earlier=True)
+        return durations
+
+    def __len__(self) -> int:
+        return int(self._queued.sum())
+
+    @property
+    def results(self) -> int:
+        """How many it has learned from."""
+        return self._durations.count
+
+    def pool_of(self, row: int) -> int:
+        return int(self._pools[row])
+
+    def work(self, row: int) -> Work:
+        if (work := self._works.get(row)) is None:
+            seconds, rank, group = float(self.fit.seconds[row]), float(self.fit.ranks[row]), int(self._groups[row])
+            settled = bool(self._moves[row] > _MOST_MOVES)
+            work = self._works[row] = Work(row, seconds, rank, self.params[row], group, self._failed_on.get(row), settled)
+        return work
+
+    def lineup(self, pool: int) -> Lineup:
+        if pool not in self._lineups:
+            rows = self._order[(self._queued & (self._pools == pool))[self._order]]
+            self._lineups[pool] = Lineup(rows, self.work, self.fit.seconds, self._groups)
+        return self._lineups[pool]
+
+    def put(self, rows: Iterable[int], failed_on: str | None = None) -> None:
+        rows = list(rows)
+        self._queued[rows], self._lineups = True, {}
+        self._moves[rows] += 1
+        for row in rows if failed_on or self._failed_on or self._works else ():
+            self._works.pop(row, None)
+            self._failed_on.pop(row, None)
+            self._failed_on |= {row: failed_on} if failed_on else {}
+
+    def take(self, rows: Iterable[int]) -> None:
+        self._queued[list(rows)], self._lineups = False, {}
+
+    def learn(self, timing: Timing) -> None:
+        self._durations.learn(timing)
+
+    def is_stale(self, now: float, age: float) -> bool:
+        """Running cells are news too, but ever less as the run's `age` grows."""
+        passed, news = abs(now - self._fitted_at), self._durations.count - self._fitted_count
+        if passed < _REFIT_SECONDS_A_CELL * len(self.params) and self._fitted_count:
+            return False
+        return news > _NEWS * self._fitted_count or passed > max(1, min(60, age / 50))
+
+    def refit(self, running: Sequence[Timing], now: float) -> None:
+        self._fitted_count, self._fitted_at = self._durations.count, now
+        self._refit(running)
+
+    def _refit(self, running: Sequence[Timing]) -> None:
+        self.fit = self._durations.fit(running)
+        self._order = np.argsort(-self.fit.ranks[: len(self.params)])
+        self._lineups, self._works = {}, {}

@@ -1,0 +1,131 @@
+"""How many more pods each pool should have, and of which offer."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fleetd.planner import health
+from fleetd.planner.affinity import Groups
+from fleetd.planner.model import Pool, Snapshot
+from fleetd.planner.money import Purse
+from fleetd.planner.wishes import spare
+from fleetd.shared.offers import Offer
+
+_SAMPLE = 3  # finished cells that it takes to judge a grid
+_AIM = 0.9  # of `finish_within`, because estimates err
+
+
+@dataclass
+class Want:
+    pool: Pool
+    offers: list[Offer]  # all that may be used, best first
+    pods: int = 0
+
+    @property
+    def in_stock(self) -> list[Offer]:
+        return [offer for offer in self.offers if offer.in_stock]
+
+    @property
+    def rate(self) -> float:
+        return next(
+            (offer.rate for offer in [*self.in_stock, *self.offers, *(pod.offer for pod in self.pool.pods)]), 0.0
+        )
+
+    @property
+    def coming(self) -> int:
+        return self.pods if self.in_stock else 0
+
+
+def unstarted(pool: Pool) -> int:
+    return len(pool.queue) + sum(len(spare(pod)) for pod in pool.active)
+
+
+def least_work(pool: Pool) -> float:
+    """The seconds that the money must last for a new pod to be of use, and to cut no running cell short."""
+    last = [pool.queue[-1]] if pool.queue else [held.work for pod in pool.active for held in spare(pod)[-1:]]
+    first_cell = (pool.boot or 0) + pool.sure(min((work.weight for work in last), default=0))
+    return max([first_cell, *(pool.sure(pod.busy_for) for pod in pool.active)])
+
+
+def _work_for_sizing(pool: Pool) -> float | None:
+    """The canary's cell is the shortest, and says little about the others. So at first this errs high."""
+    if pool.finished >= _SAMPLE or (pool.fit.measured and not pool.finished):
+        return pool.unstarted_weight
+    if not pool.fit.features.estimated:
+        return None
+    held = np.array([held.work.row for pod in pool.active for held in pod.waiting], dtype=np.intp)
+    return max(pool.unstarted_weight, float(np.exp(pool.fit.features.offset[np.append(pool.queue.rows, held)]).sum()))
+
+
+def _repaying(pool: Pool) -> float:
+    """The most pods of which the last would still work for as long as it took to start."""
+    if (work := _work_for_sizing(pool)) is None:
+        return math.inf
+    boot, prepare = (pool.boot or 0) * pool.spec.provider.paid, pool.prepare_seconds() or 0
+    if not pool.spec.affinity:
+        return _fleet_for(pool, work, boot + prepare)
+    # A group that no pod has begun must be prepared once anyway.
+    groups = Groups(pool, 0)
+    one_each = min(groups.untaken + sum(pod.holds_work for pod in pool.active), _fleet_for(pool, work, boot))
+    return max(one_each, min(groups.useful_pods(), _fleet_for(pool, work, boot + prepare)))
+
+
+def _fleet_for(pool: Pool, work: float, start: float) -> float:
+    if not start:
+        return math.inf
+    # While a new pod starts, those that there are go on working.
+    left = work - sum(max(0, start - pool.free_in(pod)) for pod in pool.active)
+    return max(1, int(left / start))
+
+
+def _needed(pool: Pool, time: float, offer: Offer | None) -> float:
+    """The fewest pods that end the pool's work within `time`."""
+    work = pool.unstarted_weight + sum(pod.busy_for for pod in pool.active)
+    if not (pool.fit.measured or pool.fit.features.estimated):
+        # All that is known is that a cell takes longer than the first has run.
+        work = unstarted(pool) * max((pod.timing.seconds for pod in pool.active if pod.timing), default=0)
+    longest = max(
+        [pool.queue[0].weight if pool.queue and pool.fit.measured else 0, *(pod.busy_for for pod in pool.active)]
+    )
+    time = max(time, pool.sure(longest))
+    waits = sum(min(time, pool.free_in(pod) - pod.busy_for) for pod in pool.active)
+    short = work + waits - sum(time / pod.slowness for pod in pool.active)
+    each = (time - pool.boot_seconds - (pool.prepare_seconds() or 0)) / pool.fit.slowness(offer.label if offer else "")
+    return max(1, len(pool.active) + (0 if short <= 0 else math.ceil(short / each) if each > 0 else math.inf))
+
+
+def _ceiling(snapshot: Snapshot, want: Want, now: float) -> int:
+    pool = want.pool
+    if snapshot.ending or not health.may_replace(pool):
+        return 0
+    free = sum(not pod.waiting and not pod.running for pod in pool.active)
+    room = min(unstarted(pool) - free, snapshot.spec.max_pods - len(pool.active))
+    if room <= 0:
+        return 0
+    fleet = _repaying(pool)
+    if within := snapshot.spec.finish_within:
+        time = _AIM * within - (now - snapshot.started_at)
+        # Where the best buy can't make it, a GPU that is measured to be faster may.
+        want.offers.sort(key=lambda offer: _needed(pool, time, offer) > snapshot.spec.max_pods)
+        fleet = min(fleet, _needed(pool, time, next(iter(want.in_stock), None)))
+    return int(max(0, min(room, fleet - len(pool.active))))
+
+
+def wants(snapshot: Snapshot, purse: Purse, now: float) -> list[Want]:
+    """`pods.max` is shared out by work. A pool that is sold out gets only the places that others leave."""
+    found = [Want(pool, health.usable_offers(pool)) for pool in snapshot.pools]
+    ceilings = {}
+    for want in found:
+        room = _ceiling(snapshot, want, now)
+        ceilings[want.pool.id] = room and purse.affordable(room, want.rate, least_work(want.pool))
+
+    def claim(want: Want) -> tuple[bool, bool, float]:
+        pods = len(want.pool.active) + want.pods
+        return bool(want.in_stock or not want.offers), not pods, want.pool.unstarted_weight / max(1, pods)
+
+    for _ in range(snapshot.spec.max_pods - sum(len(pool.active) for pool in snapshot.pools)):
+        if not (asking := [want for want in found if want.pods < ceilings[want.pool.id]]):
+            break
+        (max(asking, key=claim) if len(asking) > 1 else asking[0]).pods += 1
+    return found
