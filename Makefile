@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/demo.stamp
 	@home=$$(mktemp -d) && export FLEETD_HOME="$$home" && \
@@ -10,6 +10,10 @@ demo: .venv/demo.stamp
 # The end-to-end tests mostly wait, so there are more workers than cores.
 test: .venv/test.stamp
 	.venv/bin/pytest -n 4 --dist worksteal
+
+# ONLY="gap fetch" picks some. It needs what the tests need, and rsync and GNU parallel.
+bench: .venv/test.stamp
+	OPENBLAS_NUM_THREADS=1 .venv/bin/python -m tests.bench $(ONLY)
 
 lint: .venv/lint.stamp
 	.venv/bin/ruff check .

@@ -83,7 +83,7 @@ class Durations:
     def __init__(self, params: Sequence[Mapping[str, str]], estimates: Sequence[float | None]) -> None:
         features = self._features = Features(params, estimates)
         self._first_gpu = features.add_family(_GPU_KINDS, 0.6)
-        self._first_pod = features.add_family(_PODS, 0.15)
+        self._first_pod = features.add_family(_PODS, 0.1)
         self._earlier = features.add_family(1, 0.5)
         self._gpus: dict[str, int] = {}
         self._pods: dict[str, int] = {}

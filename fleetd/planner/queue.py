@@ -80,7 +80,9 @@ class Queue:
         if (work := self._works.get(row)) is None:
             seconds, rank, group = float(self.fit.seconds[row]), float(self.fit.ranks[row]), int(self._groups[row])
             settled = bool(self._moves[row] > _MOST_MOVES)
-            work = self._works[row] = Work(row, seconds, rank, self.params[row], group, self._failed_on.get(row), settled)
+            work = self._works[row] = Work(
+                row, seconds, rank, self.params[row], group, self._failed_on.get(row), settled
+            )
         return work
 
     def lineup(self, pool: int) -> Lineup:

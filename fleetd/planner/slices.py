@@ -12,6 +12,8 @@ from fleetd.shared.states import STARTING, Fault
 
 MAX_SLICE_CELLS = 250  # bounds one round trip and one commit, however short the cells
 _MOST_DEALT = 500  # in one round, so that no round is long
+_SCOUTED = 12
+_LEAST_FOR_SCOUT = 4
 _ALIKE = 1.2  # cells within this ratio are not worth exchanging
 _DRILL_SECONDS = 75  # for the watchdog to try each way that it has
 
@@ -37,10 +39,20 @@ class Dealer:
         self._share = pool.unstarted_weight / fleet
         self._time_left = self._share + (sum(map(pool.free_in, pool.active)) + coming * pool.boot_seconds) / fleet
         self._groups = Groups(pool, self._share) if pool.spec.affinity else None
-        self._wishes = {} if self._groups else wishes(pool, coming, self._time_left)
+        self._scout = None if self._groups else self._choose_scout(fleet)
+        self._wishes = {} if self._groups else wishes(pool, coming, self._time_left, self._scout)
         self._dealt: set[int] = set()
         self._asked: set[str] = set()
         self._returning = 0  # cells on their way back to the queue, for which an idle pod should wait
+
+    def _choose_scout(self, fleet: int) -> PodView | None:
+        """Long cells teach little until they end, so at first one pod runs middling ones to test the estimates."""
+        pool, ready = self._pool, [pod for pod in self._pool.active if pod.ready]
+        if pool.finished >= _SCOUTED or len(ready) < _LEAST_FOR_SCOUT or len(pool.queue) < 2 * fleet:
+            return None
+        if pool.queue[len(pool.queue) // 2].weight * _SCOUTED > self._time_left / 2:
+            return None
+        return min(ready[::-1], key=lambda pod: pod.running.work.weight if pod.running else 0)
 
     def deal(self) -> Iterator[Action]:
         pool = self._pool
@@ -113,6 +125,11 @@ class Dealer:
                     yield from self._assign(pod, cells)
                     break
             return
+        if pod is self._scout:
+            middling = queue.sample()[len(queue.sample()) // 3 :]
+            if cells := list(self._suitable(pod, middling[:: max(1, len(middling) // _SCOUTED)]))[:2]:
+                yield from self._assign(pod, cells)
+                return
         wanted = self._wanted(pod)
         if wanted and (first := wanted[0]).holder and first.held:
             best = next(self._suitable(pod, queue), None)

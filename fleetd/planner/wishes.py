@@ -33,7 +33,7 @@ def large_from(time_left: float) -> float:
     return max(_LEAST_SECONDS, _LARGE * time_left)
 
 
-def wishes(pool: Pool, coming: int, time_left: float) -> dict[str, list[Wish]]:
+def wishes(pool: Pool, coming: int, time_left: float, scout: PodView | None) -> dict[str, list[Wish]]:
     """For each pod, the large cells that it would get if each went to the first pod that is free."""
     least, free = large_from(time_left), []
     queued = takewhile(lambda work: work.rank > least, pool.queue)
@@ -42,7 +42,7 @@ def wishes(pool: Pool, coming: int, time_left: float) -> dict[str, list[Wish]]:
         movable = spare(pod)
         fixed = pod.waiting[: len(pod.waiting) - len(movable)]
         start = pool.free_in(pod) + sum(held.work.weight for held in fixed) * pod.slowness
-        free.append((start, pod.slowness, pod.name))
+        free += [(start, pod.slowness, pod.name)] * (pod is not scout)
         for held in movable:
             if held.work.rank > least and (not held.work.settled or held.recalled):
                 cells.append(Wish(held.work, pod, held, start))

@@ -1,5 +1,6 @@
 """One SSH connection, on which every wait is bounded and a lost link is told from a failed command."""
 
+import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
@@ -23,6 +24,9 @@ KEEPALIVE_SECONDS = 5  # a frozen peer is noticed after four of these
 MAX_CHANNELS = 6  # sshd refuses more than 10 at once, and frees them late
 MAX_REPLY_BYTES = 64 * 2**20
 CHUNK_BYTES = 2**20
+# A far pod needs a wide window to fill the line, and on a near one that costs sshd many times the CPU.
+_WINDOW_BYTES = {False: 2 * 2**20, True: 16 * 2**20}
+_FAR_SECONDS = 0.06
 
 
 @contextmanager
@@ -96,12 +100,16 @@ class Command:
 class Connection:
     def __init__(self, ssh: asyncssh.SSHClientConnection) -> None:
         self._ssh = ssh
+        self._quickest_open = math.inf  # two round trips
         self._channels = anyio.Semaphore(MAX_CHANNELS)
 
     @asynccontextmanager
     async def open(self, command: str, patience: float = COMMAND_SECONDS) -> AsyncIterator[Command]:
         async with self._channels:
-            process = await _within(COMMAND_SECONDS, self._ssh.create_process(command, encoding=None))
+            began = anyio.current_time()
+            window = _WINDOW_BYTES[self._quickest_open > _FAR_SECONDS]
+            process = await _within(COMMAND_SECONDS, self._ssh.create_process(command, encoding=None, window=window))
+            self._quickest_open = min(self._quickest_open, anyio.current_time() - began)
             try:
                 yield Command(process, patience)
             finally:
@@ -143,7 +151,7 @@ def _options(address: Address, home_key: Path) -> dict[str, Any]:
         }
     # ssh passes over the files in its configuration that don't exist, and asyncssh does not.
     config = asyncssh.SSHClientConnectionOptions(
-        host=address.host, **options, client_keys=None, known_hosts=None
+        host=address.host, **options, config=(), client_keys=None, known_hosts=None
     ).config
     keys, known = (cast(list[str], config.get(name, [])) for name in ("IdentityFile", "UserKnownHostsFile"))
     if address.identity_file:

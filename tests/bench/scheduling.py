@@ -41,14 +41,20 @@ class Pod:
 
 
 class Trial:
-    """With `rough`, a tenth of the pods are lost, hosts differ by up to 20%, and durations don't factor."""
+    """With `rough`, a tenth of the pods are lost, hosts differ by up to 20%, and durations don't factor.
 
-    def __init__(self, workload, seed, estimate, rough=False):
+    With `bars`, a cell's throughput tells its time: the time left is misread by a lognormal of 0.15.
+    """
+
+    def __init__(self, workload, seed, estimate, rough=False, bars=False):
         axes, base, self.fleet = WORKLOADS[workload]
         self.random, self.rough = random.Random(f"{workload} {seed}"), rough
+        self.bars = bars
         cells = list(itertools.product(*(enumerate(factors) for factors in axes)))
         self.expected = [base * math.prod(factor for _, factor in cell) for cell in cells]
-        pairs = {pair: self.random.gauss(0, 0.3) * rough for pair in sorted({(cell[0][0], cell[1][0]) for cell in cells})}
+        pairs = {
+            pair: self.random.gauss(0, 0.3) * rough for pair in sorted({(cell[0][0], cell[1][0]) for cell in cells})
+        }
         self.seconds = [
             each * math.exp(self.random.gauss(0, 0.2) + pairs[cell[0][0], cell[1][0]]) + base * 2 * rough
             for cell, each in zip(cells, self.expected, strict=True)
@@ -58,11 +64,21 @@ class Trial:
         self.order = self.random.sample(range(len(cells)), len(cells))
         params = [{f"a{axis}": f"v{value}" for axis, (value, _) in enumerate(cells[at])} for at in self.order]
         ends = max(self.expected) * min(self.expected)
-        guess = {"right": lambda s: s, "10x off": lambda s: 10 * s, "reversed": lambda s: ends / s, "none": lambda s: None}
+        guess = {
+            "right": lambda s: s,
+            "10x off": lambda s: 10 * s,
+            "reversed": lambda s: ends / s,
+            "none": lambda s: None,
+        }
         provider = ProviderSettings(name="paper", kind="runpod")
-        self.spec = RunSpec(name="", results="", recipe=Recipe(run=""), provider=provider, max_pods=self.fleet, budget=1e6)
-        self.queue = Queue(self.spec, params, [guess[estimate](self.expected[at]) for at in self.order], [0] * len(cells))
+        self.spec = RunSpec(
+            name="", results="", recipe=Recipe(run=""), provider=provider, max_pods=self.fleet, budget=1e6
+        )
+        self.queue = Queue(
+            self.spec, params, [guess[estimate](self.expected[at]) for at in self.order], [0] * len(cells)
+        )
         self.queue.put(range(len(cells)))
+        self.misread = [random.Random(f"{seed} {row}").lognormvariate(0, 0.15) for row in range(len(cells))]
         self.pods, self.past, self.etas = {}, [], []
         self.now = self.billed = 0.0
         self.rented = self.finished = self.recalled = 0
@@ -71,11 +87,20 @@ class Trial:
         queue, ready = self.queue, self.now >= pod.rented + BOOT
         waiting = [Held(str(row), queue.work(row)) for row in pod.waiting]
         view = PodView(pod.name, PodState.WORKING if ready else PodState.BOOTING, OFFER, linked=ready, waiting=waiting)
-        view.waiting_weight, view.slowness = sum(held.work.weight for held in waiting), queue.fit.slowness("gpu", pod.name)
+        view.waiting_weight, view.slowness = (
+            sum(held.work.weight for held in waiting),
+            queue.fit.slowness("gpu", pod.name),
+        )
         view.rate, view.share, view.margin, view.age, view.passed = 1, pod.share, 45, self.now - pod.rented, pod.passed
         if pod.running:
-            row, start, _ = pod.running
-            view.running, view.timing = Held(str(row), queue.work(row)), Timing(row, max(0, self.now - start), "gpu", pod.name)
+            row, start, end = pod.running
+            told = (
+                self.now + (end - self.now) * self.misread[row] - start if self.bars and self.now > start + 6 else None
+            )
+            view.running, view.timing = (
+                Held(str(row), queue.work(row)),
+                Timing(row, max(0, self.now - start), "gpu", pod.name, told),
+            )
             view.busy_for = queue.fit.left(view.timing)
         return view
 
@@ -84,7 +109,10 @@ class Trial:
         if queue.is_stale(self.now, self.now):
             queue.refit([view.timing for view in map(self._view, self.pods.values()) if view.timing], self.now)
         views, boot = list(map(self._view, self.pods.values())), BOOT if self.now >= BOOT else None
-        return Snapshot(self.spec, [Pool(0, self.spec, queue.lineup(0), queue.fit, views, self.past, [OFFER], True, self.finished, boot)])
+        return Snapshot(
+            self.spec,
+            [Pool(0, self.spec, queue.lineup(0), queue.fit, views, self.past, [OFFER], True, self.finished, boot)],
+        )
 
     def _start(self, pod, delay):
         if pod.waiting and not pod.running:
@@ -101,7 +129,9 @@ class Trial:
         if isinstance(action, Rent):
             self.rented += 1
             speed = self.random.uniform(0.8, 1.2) if self.rough else 1
-            dies = self.now + self.random.uniform(0, self.bound) if self.rough and self.random.random() < 0.1 else math.inf
+            dies = (
+                self.now + self.random.uniform(0, self.bound) if self.rough and self.random.random() < 0.1 else math.inf
+            )
             self.pods[str(self.rented)] = Pod(str(self.rented), self.now, action.share, speed, dies)
         elif isinstance(action, Assign):
             self.queue.take(work.row for work in action.cells)
@@ -159,7 +189,11 @@ class Trial:
 
 def _speed(job):
     trial = Trial(*job).run()
-    return trial.now / trial.bound, trial.billed / (trial.rented * BOOT + sum(trial.seconds)), trial.recalled / len(trial.seconds)
+    return (
+        trial.now / trial.bound,
+        trial.billed / (trial.rented * BOOT + sum(trial.seconds)),
+        trial.recalled / len(trial.seconds),
+    )
 
 
 def _eta(job):
@@ -176,9 +210,13 @@ def wall_time(seeds=30, workloads=WORKLOADS):
         for workload in workloads:
             others = zip(*(Trial(workload, seed, "none").baselines() for seed in range(seeds)), strict=True)
             names = ("split by count", "fixed slices by estimate", "pool in file order")
-            yield f"{workload}: wall/bound " + ", ".join(f"{name} {median(each):.2f}" for name, each in zip(names, others, strict=True))
+            yield f"{workload}: wall/bound " + ", ".join(
+                f"{name} {median(each):.2f}" for name, each in zip(names, others, strict=True)
+            )
             for estimate in ("right", "none", "reversed"):
-                walls, bills, recalls = zip(*pool.map(_speed, [(workload, seed, estimate) for seed in range(seeds)]), strict=True)
+                walls, bills, recalls = zip(
+                    *pool.map(_speed, [(workload, seed, estimate) for seed in range(seeds)]), strict=True
+                )
                 yield (
                     f"{workload}, estimate {estimate}: wall/bound {median(walls):.3f} (worst {max(walls):.2f}), "
                     f"billed/(boots + work) {median(bills):.4f}, take-backs a cell {mean(recalls):.2f}"
@@ -187,7 +225,7 @@ def wall_time(seeds=30, workloads=WORKLOADS):
 
 def eta(seeds=30, workloads=WORKLOADS):
     with ProcessPoolExecutor() as pool:
-        for workload, rough in itertools.product(workloads, (False, True)):
-            found = pool.map(_eta, [(workload, seed, "10x off", rough) for seed in range(seeds)])
+        for workload, rough, bars in itertools.product(workloads, (False, True), (False, True)):
+            found = pool.map(_eta, [(workload, seed, "10x off", rough, bars) for seed in range(seeds)])
             errors, held = zip(*itertools.chain(*found), strict=True)
-            yield f"{workload}{', rough' * rough}: ETA error {median(errors):.1%}, interval holds {mean(held):.0%}"
+            yield f"{workload}{', rough' * rough}{', with progress bars' * bars}: ETA error {median(errors):.1%}, interval holds {mean(held):.0%}"

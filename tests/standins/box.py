@@ -7,10 +7,12 @@ import shutil
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from queue import SimpleQueue
 
 import psutil
 
@@ -78,6 +80,7 @@ class Box:
         self._sockets = set()
         self.cut_after = None  # bytes that one connection may carry out before it is cut, once
         self.cuts = 0
+        self.delay = 0  # seconds, each way
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
@@ -130,10 +133,28 @@ class Box:
             threading.Thread(target=self._pump, args=(outer, inner, False), daemon=True).start()
             threading.Thread(target=self._pump, args=(inner, outer, True), daemon=True).start()
 
+    def _arrivals(self, source):
+        chunks = iter(partial(source.recv, 2**18), b"")
+        if not self.delay:
+            yield from chunks
+            return
+        line = SimpleQueue()
+
+        def read():
+            with suppress(OSError):
+                for data in chunks:
+                    line.put((time.monotonic() + self.delay, data))
+            line.put(None)
+
+        threading.Thread(target=read, daemon=True).start()
+        for due, data in iter(line.get, None):
+            time.sleep(max(0, due - time.monotonic()))
+            yield data
+
     def _pump(self, source, sink, outward):
         carried = 0
         with suppress(OSError):
-            while data := source.recv(2**16):
+            for data in self._arrivals(source):
                 carried += len(data)
                 if outward and self.cut_after and carried > self.cut_after:
                     self.cut_after, self.cuts = None, self.cuts + 1
