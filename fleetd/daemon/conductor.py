@@ -1,17 +1,15 @@
 """One task for each run: it asks the planner what to do, and does it."""
 
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
 
 import anyio
-import anyio.lowlevel
 from anyio.abc import TaskGroup
 
-from fleetd.daemon import attempts, views
+from fleetd.daemon import attempts
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.pool import LivePool
 from fleetd.daemon.run import LiveRun
+from fleetd.daemon.table import fail_deleted, keep_table, write_table
 from fleetd.planner.model import (
     Abandon,
     Action,
@@ -26,7 +24,6 @@ from fleetd.planner.model import (
 )
 from fleetd.planner.money import grace, seconds_bought, self_stop_in
 from fleetd.planner.plan import plan
-from fleetd.results.table import to_csv
 from fleetd.shared.errors import DiskFull
 from fleetd.shared.offers import Order
 from fleetd.shared.states import CellState, Fault, RunState
@@ -37,9 +34,6 @@ _TICK_SECONDS = (0.25, 5.0)
 _REPEAT_SECONDS = 1800
 _REST_SECONDS_A_POD = 0.001
 _WRITE_AGAIN_SECONDS = (2, 1800)
-_PAGE_CELLS = 1000
-_TABLE_SECONDS = 1
-_TABLE_SECONDS_A_CELL = 0.0005  # so that rewriting a large table stays a small part of the daemon's time
 
 
 class Conductor:
@@ -53,7 +47,7 @@ class Conductor:
     async def conduct(self) -> None:
         run = self._run
         async with task_group() as tasks:
-            tasks.start_soon(self._keep_table)
+            tasks.start_soon(keep_table, run)
             while not (finish := self._step(tasks)):
                 # News is gathered for a moment, so that planning stays a small part of the time on a large fleet.
                 await anyio.sleep(_REST_SECONDS_A_POD * len(run.pods))
@@ -163,25 +157,6 @@ class Conductor:
         run.commit()
         self._supervise(run, pod)
 
-    async def _keep_table(self) -> None:
-        while True:
-            await self._write_table(await self._read_cells())
-            await anyio.sleep(_TABLE_SECONDS + len(self._run.keys) * _TABLE_SECONDS_A_CELL)
-            await self._run.table_bell.wait()
-
-    async def _read_cells(self) -> list[Any]:
-        run = self._run
-        cells: list[Any] = []
-        for first in run.keys[::_PAGE_CELLS]:
-            cells += run.store.page(first, min(first + _PAGE_CELLS, run.keys.stop) - 1)
-            await anyio.lowlevel.checkpoint()
-        return cells
-
-    async def _write_table(self, cells: list[Any]) -> None:
-        folder = self._run.folder
-        with suppress(DiskFull):
-            await self._run.world.offload(lambda: folder.write_table(to_csv(views.results(folder, cells))))
-
     async def _finish(self, finish: Finish) -> None:
         run, row = self._run, self._run.row
         if row.ending is None:
@@ -190,13 +165,8 @@ class Conductor:
             tried = CellState.FAILED if row.ending == RunState.FAILED else CellState.CANCELLED
             run.store.close_queue(run.id, tried=tried, why=row.reason and f"not run: {row.reason}")
         run.commit()
-        table = await self._read_cells()
-        done = [cell for cell in table if cell.state == CellState.DONE]
-        if deleted := await run.world.offload(lambda: [cell.key for cell in done if not run.folder.holds(cell.folder)]):
-            run.store.fail_cells(deleted, f"its result was deleted from {row.results} while the run went on")
-            run.commit()
-            table = await self._read_cells()
-        await self._write_table(table)
+        await fail_deleted(run)
+        await write_table(run)
         await run.world.offload(run.folder.tidy)
         cells = run.store.count_cells(run.id)
         if cells[CellState.DONE] == sum(cells.values()):

@@ -20,7 +20,7 @@ from fleetd.shared.errors import DiskFull
 from fleetd.shared.link import step_name
 from fleetd.shared.offers import Offer, pod_name
 from fleetd.shared.spec import Credentials, Past, RunSpec
-from fleetd.shared.states import LINKED, CellState, Fault, PodState
+from fleetd.shared.states import LINKED, Fault, PodState
 from fleetd.shared.tasks import Bell
 from fleetd.shared.text import mask
 from fleetd.store.database import Store
@@ -63,10 +63,9 @@ class LiveRun:
         self._load()
 
     def _load(self) -> None:
-        cells = self.store.cells(self.id)
-        self.keys = range(cells[0].key, cells[-1].key + 1)
-        params, estimates, variants = zip(*((cell.params, cell.estimate, cell.variant) for cell in cells), strict=True)
-        self.queue = Queue(self.spec, params, estimates, variants, [Past(**past) for past in self.row.history])
+        cells, history = self.store.outline(self.id), [Past(**past) for past in self.row.history]
+        self.keys = range(cells.key[0], cells.key[-1] + 1)
+        self.queue = Queue(self.spec, cells.params, cells.estimate, cells.variant, history)
         for row in self.store.pods(self.id):
             if row.ready_at:
                 self.pools[row.pool].boots.append(row.ready_at - row.created_at)
@@ -74,12 +73,12 @@ class LiveRun:
                 self._count_gone(row)
             else:
                 self._load_pod(row)
-        self.queue.put(place for place, cell in enumerate(cells) if cell.state == CellState.QUEUED)
-        for place, cell in enumerate(cells):
-            if cell.state == CellState.DONE:
-                self.learn(Timing(place, cell.seconds, cell.gpu, cell.pod))
-            elif cell.state == CellState.QUEUED and cell.failed_on:
-                self.queue.put([place], cell.failed_on)
+        queued = [place for place, state in enumerate(cells.state) if state == "queued"]
+        self.queue.put(queued)
+        for place in filter(cells.failed_on.__getitem__, queued):
+            self.queue.put([place], cells.failed_on[place])
+        for place in (place for place, state in enumerate(cells.state) if state == "done"):
+            self.learn(Timing(place, cells.seconds[place], cells.gpu[place], cells.pod[place]))
         self.queue.take(attempt.place for pod in self.pods.values() for attempt in pod.attempts.values())
 
     def _load_pod(self, row: Pod) -> LivePod:
@@ -194,7 +193,7 @@ class LiveRun:
 
     def forecast(self) -> Forecast | None:
         now = self.tick()
-        if not 0 <= now - self._forecast[0] < _FORECAST_SECONDS * max(1, len(self.pods) / 50):
+        if not 0 <= now - self._forecast[0] < _FORECAST_SECONDS * max(1, len(self.pods) / 50, len(self.keys) / 20_000):
             self._forecast = now, forecast(self.snapshot(now), now)
         return self._forecast[1]
 

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import IO
@@ -58,6 +59,8 @@ class Daemon:
         with suppress(ValueError, OSError):
             _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
             resource.setrlimit(resource.RLIMIT_NOFILE, (min(10240, most) if most > 0 else 10240, most))
+        # The loop must not wait long behind a thread that unpacks or parses results.
+        sys.setswitchinterval(0.0005)
         self._home.stopped.unlink(missing_ok=True)
         log.info("daemon started", pid=os.getpid(), version=__version__)
         commands = [Route("/{verb}", self._command, methods=["POST"])]

@@ -17,6 +17,7 @@ from fleetd.shared.tasks import task_group
 from fleetd.shared.text import count, duration, mask, printable, tail, variable_name
 
 _LAUNCH_SECONDS = 10  # for an idle runner to start a staged cell
+_FORGET_SECONDS = 0.25
 _LONGEST_RENEWAL = 60
 _VRAM_PART = 0.85  # a card shows less than its nominal size, by up to an eighth with ECC on
 _LEAST_FREE_GB = 0.25
@@ -34,7 +35,7 @@ class Session:
         self._forgotten: set[str] = set()
         self._on_pod: set[str] = set()
         self._halted = self._drilled = False
-        self._renew_at = 0.0
+        self._renew_at = self._forget_at = 0.0
         self._share = -1.0
         self._idle_since: float | None = None
 
@@ -160,6 +161,11 @@ class Session:
                 run.move(pod, PodState.TERMINATING, "drained")
                 run.commit()
             orders = self._orders()
+            if orders == Orders(forget=orders.forget) and orders.forget and self._forget_at > run.world.now():
+                # Deleting can wait for other orders, or for more to delete.
+                await pod.bell.wait(min(_FORGET_SECONDS, self._forget_at - run.world.now()))
+                continue
+            self._forget_at = run.world.now() + _FORGET_SECONDS if orders.forget else self._forget_at
             if orders == Orders():
                 renewal = self._renew_at - run.world.now()
                 await pod.bell.wait(min(_LONGEST_RENEWAL, renewal) if renewal > 0 else _LONGEST_RENEWAL)

@@ -7,6 +7,7 @@ import re
 import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import IO
 
@@ -30,6 +31,7 @@ from fleetd.shared.spec import (
     Variant,
 )
 
+_CANONICAL = json.JSONEncoder(sort_keys=True)
 DEFAULT_PAID_PODS = 4
 DEFAULT_IMAGES = {"runpod": "runpod/pytorch:1.0.3-cu1281-torch291-ubuntu2404"}
 DEFAULT_IMAGE_CUDA = "12.8"  # on an older driver the default image's container never starts
@@ -51,7 +53,7 @@ class Grid:
     spec: RunSpec  # `max_pods` is 0 where it depends on the slots there are
     cells: list[CellSpec]
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return _hash([self.spec.provider.name, self.spec.outputs, sorted(cell.id for cell in self.cells)])
 
@@ -159,7 +161,7 @@ def _inherited(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def _hash(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+    return hashlib.sha256(_CANONICAL.encode(value).encode()).hexdigest()[:16]
 
 
 def _provider(document: Document, grid: GridFile, flags: Flags, config: Config) -> ProviderSettings:

@@ -17,6 +17,7 @@ _FAMILY_WEIGHT = 2  # the same, for the spread of an axis's effects
 _GPU_KINDS, _PODS = 8, 24  # any more share no column
 _PROGRESS_NOISE = 0.3
 _MOST_RUNNING = 48
+_MOST_DOUBTS = 3000
 _OPTIMISM = 1.0  # spreads added to a cell's rank, so that those that may be long are tried early
 _TRUST = 0.3  # narrows the prior for a forecast, which would otherwise allow the user's estimate to be anything
 _CARRIED = 0.7  # of how far a cell was from the model in an earlier run
@@ -35,6 +36,12 @@ class Timing:
 
 def _log(seconds: float) -> float:
     return math.log(max(_LEAST_SECONDS, seconds))
+
+
+def _doubts(columns: Ints, values: Floats, covariance: Floats) -> Floats:
+    pairs = covariance[columns[:, :, None], columns[:, None, :]]
+    spreads: Floats = np.sqrt(np.maximum(0, np.einsum("ni,nij,nj->n", values, pairs, values)))
+    return spreads
 
 
 @dataclass(frozen=True)
@@ -183,15 +190,13 @@ class Durations:
         covariance[:, 0] += covariance @ typical
 
         columns, values = features.columns, features.values
-        logs = features.offset + (weights[columns] * values).sum(axis=1)
+        logs = features.offset + np.einsum("ni,ni->n", weights[columns], values)
         logs[list(carried)] += list(carried.values())
         logs = np.clip(logs, -7, 20)
-        variances = np.zeros(len(logs))
-        for one in range(columns.shape[1]):
-            for other in range(one + 1):
-                share = covariance[columns[:, one], columns[:, other]] * values[:, one] * values[:, other]
-                variances += share if one == other else 2 * share
-        doubts = np.sqrt(np.maximum(0, variances))
+        # On a large grid no one cell is worth exploring for, so a sample's doubt stands for all.
+        every = max(1, len(logs) // _MOST_DOUBTS)
+        doubts = _doubts(columns[::every], values[::every], covariance)
+        doubts = doubts if every == 1 else np.full(len(logs), doubts.mean())
         seconds = np.exp(logs + self._noise**2 / 2 * measured)
         ranks = seconds * np.exp(_OPTIMISM * np.minimum(doubts, 2) * measured + self._shuffle)
         shown = {name: value for name, value in gpus.items() if self._gram[self._gpus[name], self._gpus[name]]}

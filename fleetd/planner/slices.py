@@ -10,8 +10,8 @@ from fleetd.planner.wishes import Wish, large_from, spare, wishes
 from fleetd.planner.work import Work
 from fleetd.shared.states import STARTING, Fault
 
-MAX_SLICE_CELLS = 250  # bounds one round trip and one commit, however short the cells
-_MOST_DEALT = 500  # in one round, so that no round is long
+MAX_SLICE_CELLS = 200  # bounds one round trip and one commit, however short the cells
+_MOST_DEALT = 100  # in one round, so that no round is long
 _SCOUTED = 12
 _LEAST_FOR_SCOUT = 4
 _ALIKE = 1.2  # cells within this ratio are not worth exchanging

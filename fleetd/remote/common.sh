@@ -29,9 +29,10 @@ clock() {
 # Opened for reading too, so that it does not block when nobody listens.
 poke() { for fifo; do if [ -p "$fifo" ]; then echo 1<>"$fifo"; fi; done; }
 
+# With $3, nobody is told until later.
 mark() {
     echo "$2" >"$data/markers/.$1.$$" && mv -f "$data/markers/.$1.$$" "$data/markers/$1" || return 1
-    poke "$root"/news.*
+    [ -n "${3-}" ] || poke "$root"/news.*
 }
 
 # Sets $pids to the processes with tag $1, in session $2, or holding log $3 or pipe $4, and their descendants.

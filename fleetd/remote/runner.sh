@@ -136,7 +136,7 @@ verb_loop() {
     done
     settle restart
     look_around
-    rm -rf "$root"/job/prepared.* "$root"/job/exports.* "$data"/markers/setup "$data"/markers/check "$data"/attempts/setup* "$data"/attempts/check*
+    rm -rf "$root/hush" "$root"/job/prepared.* "$root"/job/exports.* "$data"/markers/setup "$data"/markers/check "$data"/attempts/setup* "$data"/attempts/check*
     for staged in "$data"/spool/*; do
         step=${staged##*/}
         if [ ! -f "$data/markers/$step" ] && grep -qs run "$data/claims/$step"; then rm "$data/claims/$step"; fi
@@ -156,6 +156,7 @@ verb_loop() {
         done
         if [ -z "$found" ]; then
             echo >"$root/busy"
+            poke "$root"/news.*
             read -r _ <&3
         fi
     done
@@ -221,8 +222,10 @@ verb_fetch() {
     cd "$data/attempts" || exit 1
     chmod -R u+rX "$@" 2>/dev/null
     if have sha256sum; then sum=sha256sum; else sum="shasum -a 256"; fi
+    # openssl is slower to start, and several times faster on a large file.
+    if have openssl; then large="openssl dgst -sha256 -r"; else large=$sum; fi
     # shellcheck disable=SC2086
-    find "$@" -type f -exec $sum {} + >&2 &
+    { find "$@" -type f ! -size +8192 -exec $sum {} + && find "$@" -type f -size +8192 -exec $large {} +; } >&2 &
     COPYFILE_DISABLE=1 tar -cf - "$@" && wait $!
 }
 

@@ -66,6 +66,8 @@ monitor() {
             [ $((over += 1)) -lt 5 ] || kill "$scribe"
             continue
         fi
+        [ -z "$hushed" ] || poke "$root"/news.*
+        hushed=
         clock
         session
         if [ $((now - probed)) -ge $((probe * 100)) ]; then
@@ -192,12 +194,14 @@ get_ready() {
 mkdir -p "$folder/out" || exit 1
 [ -p "$pipe" ] || mkfifo "$pipe" || exit 1
 clock
-began=$now prepared='' lead=0
+began=$now prepared='' lead=0 hushed=''
+# News of very short cells is gathered for a moment, which costs both ends far less.
+if [ -n "$group" ] && [ -f "$root/hush" ] && read -r told <"$root/hush" && [ $((now - told)) -lt 40 ]; then hushed=yes; fi
 if get_ready; then
     clock
     [ -z "$prepared" ] || lead=$((now - began + 1))
     began=$now
-    mark "$step" "$began $lead" || exit 1
+    mark "$step" "$began $lead" "$hushed" || exit 1
     case $step in setup | check) phase=$step ;; *) phase=run ;; esac
     if ! run_phase "$phase" "$limit" && [ "$phase" = run ] && [ -f "$root/job/service" ]; then
         # A service on its way out may still be a process, so it is given a moment.
@@ -209,5 +213,11 @@ fi
 gpu=unknown
 if [ -f "$folder.gpu" ]; then read -r gpu <"$folder.gpu"; fi
 if [ -f "$root/halted" ] && [ "$code" != 0 ]; then cause=halt; fi
-mark "$step" "$began $lead $ended $code ${cause:-timeout} ${gpu:-unknown}" || exit 1
+if [ $((ended - began)) -ge 10 ] || [ "$code" != 0 ] || [ -z "$group" ]; then
+    hushed=
+    : >"$root/hush"
+elif [ -z "$hushed" ]; then
+    echo "$ended" >"$root/hush"
+fi
+mark "$step" "$began $lead $ended $code ${cause:-timeout} ${gpu:-unknown}" "$hushed" || exit 1
 case $step in setup | check) [ "$code $cause" = "0 exit" ] ;; esac

@@ -48,11 +48,15 @@ def _inert(value: Any) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
 
 
-def to_csv(rows: Sequence[Row]) -> str:
-    header, body = tabulate(rows, metric_names(rows))
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows([_inert(value) for value in line] for line in (header, *body))
+def csv_lines(rows: Sequence[Row], metrics: Sequence[str], *, with_header: bool) -> str:
+    header, body = tabulate(rows, metrics)
+    text, lines = io.StringIO(), [header, *body] if with_header else body
+    csv.writer(text, lineterminator="\n").writerows([_inert(value) for value in line] for line in lines)
     return text.getvalue()
+
+
+def to_csv(rows: Sequence[Row]) -> str:
+    return csv_lines(rows, metric_names(rows), with_header=True)
 
 
 def to_markdown(rows: Sequence[Row]) -> str:

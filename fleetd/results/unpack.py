@@ -5,7 +5,8 @@ import hashlib
 import shutil
 import tarfile
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -52,6 +53,30 @@ def unpack(staging: Path, steps: Sequence[str], secrets: Sequence[str], stream: 
         raise DiskFull(f"can't write to {staging.parent.parent}: {error.strerror}") from error
 
 
+class _Forward:
+    """A stream that can only go on. tarfile's own stream mode copies its whole buffer at each read."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream, self._at, self._last = stream, 0, b""
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, to: int) -> None:
+        # To see that a member was whole, tarfile reads its last byte again.
+        if to == self._at - 1 and not self._last:
+            self._at, self._last = to, b"\0"
+        elif to < self._at:
+            raise tarfile.ReadError("a member lies before its header")
+        while self._at < to and self.read(min(_CHUNK_BYTES, to - self._at)):
+            pass
+
+    def read(self, size: int) -> bytes:
+        data = self._last + self._stream.read(size - len(self._last)) if self._last else self._stream.read(size)
+        self._at, self._last = self._at + len(data), b""
+        return data
+
+
 class _Member(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> tarfile.TarInfo:
         # tarfile reads a long name or an extended header into memory, whatever size it claims.
@@ -67,10 +92,11 @@ class _Unpacker:
         self._secrets = [form.encode() for form in secret_forms(secrets)]
         self._written: dict[str, tuple[Path, int, str]] = {}
         self._links: dict[Path, str] = {}
-        self._total = 0
+        self._total = self._cleared = 0
+        self._folders: set[Path] = set()
 
     def read(self, stream: IO[bytes]) -> dict[str, Copy]:
-        with tarfile.open(fileobj=stream, mode="r|", tarinfo=_Member, bufsize=2**16) as tar:
+        with tarfile.TarFile(fileobj=_Forward(stream), tarinfo=_Member) as tar:  # type: ignore[arg-type]
             for member in tar:
                 self._take(tar, member)
         # Last, so that no file is ever written through one.
@@ -86,8 +112,9 @@ class _Unpacker:
         path = copy.folder.joinpath(*inner)
         is_output = len(inner) > 1 and inner[0] == OUT
         self._reserve(_BLOCK_BYTES)
-        if is_output:
-            (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if is_output and (folder := path if member.isdir() else path.parent) not in self._folders:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._folders.add(folder)
         if member.issym() and is_output and _stays_inside(member.linkname, depth=len(inner) - 2):
             self._links[path] = member.linkname
         elif member.issym() and is_output:
@@ -100,12 +127,10 @@ class _Unpacker:
         source, size, _ = self._written[member.linkname] if member.islnk() else (None, member.size, "")
         self._reserve(size)
         digest = hashlib.sha256()
-        file = source.open("rb") if source else tar.extractfile(member)
-        assert file
-        with file:
-            chunks = _hashed(iter(partial(file.read, _CHUNK_BYTES), b""), digest)
+        with closing(_contents(tar, member, source)) as contents:
+            chunks = _hashed(contents, digest)
             if is_output:
-                with path.open("xb") as kept:
+                with path.open("xb", buffering=_BLOCK_BYTES) as kept:
                     kept.writelines(chunks)
                 if member.mode & 0o100:
                     path.chmod(path.stat().st_mode | 0o100)
@@ -121,8 +146,26 @@ class _Unpacker:
 
     def _reserve(self, size: int) -> None:
         self._total += size
-        if not has_room(self._staging, size):
-            raise DiskFull(f"the disk that holds {self._staging.parent.parent} is full", self._total)
+        if self._total > self._cleared:
+            if not has_room(self._staging, size):
+                raise DiskFull(f"the disk that holds {self._staging.parent.parent} is full", self._total)
+            self._cleared = self._total + RESERVE_BYTES // 16
+
+
+def _contents(tar: tarfile.TarFile, member: tarfile.TarInfo, source: Path | None) -> Generator[bytes]:
+    if source or member.issparse():
+        file = source.open("rb") if source else tar.extractfile(member)
+        assert file
+        with file:
+            yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+        return
+    # Straight from the stream: `extractfile` costs as much as all the rest on small files.
+    assert tar.fileobj
+    for start in range(0, member.size, _CHUNK_BYTES):
+        wanted = min(_CHUNK_BYTES, member.size - start)
+        if len(chunk := tar.fileobj.read(wanted)) < wanted:
+            raise tarfile.ReadError("it ends in the middle of a file")
+        yield chunk
 
 
 def _stays_inside(target: str, depth: int) -> bool:

@@ -37,7 +37,7 @@ def tail(text: str, lines: int = 12) -> str:
 
 
 def variable_name(axis: str) -> str:
-    return re.sub(r"[.\-]", "_", axis)
+    return axis.replace(".", "_").replace("-", "_")
 
 
 def exports(variables: Mapping[str, str]) -> str:

@@ -1,10 +1,11 @@
 """Queries. Rows stay in one session; whoever changes them commits before the next await."""
 
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Row, insert, update
+from sqlalchemy import Row, update
 from sqlalchemy.exc import DBAPIError
 from sqlmodel import Session, SQLModel, col, func, select
 
@@ -15,6 +16,20 @@ from fleetd.store.tables import Attempt, Cell, Event, Pod, Run
 
 _KEYS_AT_ONCE = 10_000
 StoreError = DBAPIError  # after one, nothing in memory can be trusted
+
+
+class Outline(NamedTuple):
+    """What planning needs of a run's cells, a column at a time."""
+
+    key: Sequence[int]
+    params: Sequence[dict[str, str]]
+    estimate: Sequence[float | None]
+    variant: Sequence[int]
+    state: Sequence[str]
+    seconds: Sequence[float]
+    gpu: Sequence[str]
+    pod: Sequence[str]
+    failed_on: Sequence[str | None]
 
 
 class Store:
@@ -35,21 +50,32 @@ class Store:
         self._session.commit()
 
     def add_cells(self, run_id: str, cells: Sequence[CellSpec]) -> None:
-        blank = {
-            "state": CellState.QUEUED,
-            "attempts": 0,
-            "folder": None,
-            "seconds": None,
-            "cost": 0,
-            "gpu": "",
-            "metrics": {},
-        }
-        rows = [
-            {"run_id": run_id, "id": cell.id, "params": cell.params, "estimate": cell.estimate, "variant": cell.variant}
-            | (cell.result.model_dump() | {"state": CellState.DONE} if cell.result else blank)
-            for cell in cells
-        ]
-        self._session.connection().execute(insert(Cell), rows)
+        """In plain SQL, which is several times faster on a large grid."""
+        rows = []
+        for cell in cells:
+            outcome: tuple[object, ...] = (CellState.QUEUED.value, 0, None, None, 0, "", "{}")
+            if done := cell.result:
+                outcome = (
+                    CellState.DONE.value,
+                    done.attempts,
+                    done.folder,
+                    done.seconds,
+                    done.cost,
+                    done.gpu,
+                    json.dumps(done.metrics),
+                )
+            rows.append((run_id, cell.id, json.dumps(cell.params), cell.estimate, cell.variant, *outcome))
+        self._session.connection().exec_driver_sql(
+            "INSERT INTO cell (run_id, id, params, estimate, variant, state, attempts, folder, seconds, cost, gpu, "
+            "metrics, failures, losses, pod) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 0, 0, '')",
+            rows,
+        )
+
+    def outline(self, run_id: str) -> Outline:
+        self._session.flush()
+        query = f"SELECT {', '.join(Outline._fields)} FROM cell WHERE run_id = ? ORDER BY key"
+        outline = Outline(*zip(*self._session.connection().exec_driver_sql(query, (run_id,)), strict=True))
+        return outline._replace(params=json.loads(f"[{','.join(map(str, outline.params))}]"))
 
     def run(self, run_id: str) -> Run | None:
         return self._session.get(Run, run_id)

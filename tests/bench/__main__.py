@@ -1,5 +1,6 @@
 """`make bench`. docs/performance.md has the method and the current figures."""
 
+import subprocess
 import sys
 
 from tests.bench import pods, scale, scheduling
@@ -21,6 +22,10 @@ if __name__ == "__main__":
     by_name = {benchmark.__name__: benchmark for benchmark in BENCHMARKS}
     if unknown := set(sys.argv[1:]) - by_name.keys():
         sys.exit(f"there is no benchmark called {', '.join(unknown)}; there are {', '.join(by_name)}")
-    for name in sys.argv[1:] or by_name:
-        for line in by_name[name]():
-            print(f"{name}: {line}", flush=True)
+    if len(sys.argv) == 2:
+        for line in by_name[sys.argv[1]]():
+            print(f"{sys.argv[1]}: {line}", flush=True)
+    else:
+        # Each in a new process, so that none is charged with another's memory.
+        for name in sys.argv[1:] or by_name:
+            subprocess.run([sys.executable, "-m", "tests.bench", name], check=True)

@@ -7,8 +7,10 @@ import sqlite3
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
 
@@ -99,10 +101,10 @@ def empty_cells():
     yield f"fleetd {ours:.1f} s, GNU parallel {theirs:.1f} s: ratio {ours / theirs:.2f}"
 
 
-async def _fetch(user, into):
-    address = Address("127.0.0.1", "/pod", user.hosts[0].port, "root", user.hosts[0].host_key)
-    async with Dialer(user.key).dial(address) as link, anyio.create_task_group() as tasks:
-        await link.hello()
+async def _fetch(address, key, into):
+    async with Dialer(key).dial(address) as link, anyio.create_task_group() as tasks:
+        for _ in range(3):
+            await link.hello()
         began, memory = time.monotonic(), [psutil.Process().memory_info().rss]
 
         async def watch_memory():
@@ -135,7 +137,10 @@ def fetch():
             )
             ours, theirs, copy = [], [], Path(folder, "copy")
             for _ in range(1 if delay and files == 1 else 3):
-                ours.append(anyio.run(_fetch, user, copy))
+                # In a process of its own, as rsync is: this one relays the traffic.
+                with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                    address = Address("127.0.0.1", "/pod", host.port, "root", host.host_key)
+                    ours.append(pool.submit(anyio.run, _fetch, address, user.key, copy).result())
                 shutil.rmtree(copy)
                 theirs.append(
                     timed(subprocess.run, ["rsync", "-r", "-e", ssh, f"root@127.0.0.1:{out}", copy], check=True)

@@ -24,7 +24,7 @@ def rig(hosts=0, gpus=0, delay=0):
         user.cloud, user.key, user.hosts = RunPod(Path(top, "cloud")), Path(top, "key"), []
         stack.callback(user.cloud.close)
         for number in range(hosts):
-            user.hosts.append(Host(Path(top, f"host{number}"), ensure_key(user.key), gpus))
+            user.hosts.append(Host(Path(top, f"host{number}"), ensure_key(user.key), gpus, "quiet"))
             user.hosts[-1].delay = delay
             stack.callback(user.hosts[-1].stop)
         stack.callback(user.leave)

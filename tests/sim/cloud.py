@@ -188,7 +188,9 @@ class SimProvider(Provider):
     async def billed(self, pod_id, since):
         def look():
             # Records lag by up to an hour.
-            unrecorded = max(0, pod.ran_until - (self._cloud.history.now() - self._cloud.random.uniform(0, 3600)))
+            unrecorded = max(
+                0, pod.ran_until - max(pod.ran_from, self._cloud.history.now() - self._cloud.random.uniform(0, 3600))
+            )
             return max(0, pod.cost - unrecorded * pod.rate / 3600) if self._cloud.bills else None
 
         pod = self._find(pod_id)

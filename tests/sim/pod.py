@@ -17,7 +17,7 @@ class Outcome:
 class SimPod:
     def __init__(self, cloud, pod_id, name, rate, now, order=None):
         self.cloud, self.id, self.name, self.rate, self.order = cloud, pod_id, name, rate, order
-        self.created = self.clock = now
+        self.created = self.clock = self.ran_from = now
         self.status, self.cost, self.storage = "running", 0.0, 0.0
         self.starting, self.excused, self.rescue, self.ran_until = True, False, 0.0, now
         self.up_at = self.dies_at = self.restarts_at = math.inf
@@ -97,7 +97,7 @@ class SimPod:
         self.unlisted_at = self.clock + self.cloud.listing_lag()
 
     def resume(self, boot_seconds):
-        self.status, self.up_at = "running", self.clock + boot_seconds
+        self.status, self.up_at, self.ran_from = "running", self.clock + boot_seconds, self.clock
         lease_ends, share_ends = self.timers or (0, self.deadline)
         self.timers = (lease_ends, max(share_ends, self.up_at + self.order.grace))
 

@@ -16,4 +16,4 @@ ln -sf "$(command -v dash)" /bin/sh
 CHATTY = "echo 'echo Welcome to the pod' >/root/.bashrc\n"
 
 # The watchdog's HTTP client is curl on the stock image, wget on busybox, and Python on dash.
-IMAGES = {"stock": CHATTY, "busybox": BUSYBOX, "dash": DASH}
+IMAGES = {"stock": CHATTY, "quiet": "rm -f /root/.bashrc\n", "busybox": BUSYBOX, "dash": DASH}
