@@ -22,6 +22,8 @@ def _guesses(proposal: Proposal, preview: Preview) -> list[str]:
         guesses = [f"cell times are learned from {count(preview.learned_from, 'earlier result')}"]
     elif any(cell.estimate is not None for cell in proposal.cells):
         guesses = ["cell times are your estimate, unchecked"]
+        if missing := sum(cell.estimate is None for cell in proposal.todo):
+            guesses.append(f"{count(missing, 'cell')} with none are taken to be like the others")
     else:
         return ['with no "estimate" and no earlier result, time and cost are not known until cells have run']
     if spec.provider.paid:
@@ -71,7 +73,7 @@ def as_text(proposal: Proposal) -> str:
         head += f", {len(cells) - len(todo)} done already, {len(todo)} to run"
     if todo:
         preview = _preview(proposal)
-        if work := sum(seconds or 0 for cell, seconds in zip(cells, preview.seconds(), strict=True) if not cell.result):
+        if work := preview.work():
             head += f", about {duration(work)} of work"
         chosen = preview.chosen()
         lines = [*_fleet_lines(proposal), *_option_lines(proposal, preview, chosen), *_verdict_lines(proposal, chosen)]

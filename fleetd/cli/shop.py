@@ -87,7 +87,8 @@ def memory_for(parameters: float, precision: str) -> float:
     weights = parameters * BYTES_A_PARAMETER[precision] / 1e9
     memory = math.ceil(weights * 1.2 + 1)
     say(
-        f"At {precision} the weights take {weights:.0f} GB, so try min_vram: {memory}GB. Long contexts and training need more."
+        f"At {precision} the weights take {weights:.0f} GB, so try min_vram: {memory}GB. "
+        "Long contexts and training need more."
     )
     return memory
 

@@ -42,7 +42,7 @@ def absorb(run: LiveRun, pod: LivePod, report: Report) -> bool:
     for step, marker in report.markers.items():
         if (attempt := pod.attempts.get(step)) is None or attempt.marker:
             continue
-        if attempt.row.state == AttemptState.WAITING or (attempt.preparing and not marker.preparing):
+        if attempt.preparing is None or (attempt.preparing and not marker.preparing):
             _begin(run, pod, attempt, marker, run.world.now() - max(0, report.now - marker.began))
             changed = True
         if marker.ended is not None:
@@ -58,15 +58,16 @@ def absorb(run: LiveRun, pod: LivePod, report: Report) -> bool:
 
 
 def _begin(run: LiveRun, pod: LivePod, attempt: LiveAttempt, marker: Marker, at: float) -> None:
-    move(attempt.row, AttemptState.RUNNING)
+    if attempt.row.state == AttemptState.WAITING:
+        move(attempt.row, AttemptState.RUNNING)
     move(attempt.cell, CellState.RUNNING)
     attempt.row.started_at, attempt.cell.attempts, attempt.preparing = at, attempt.row.number, marker.preparing
     group, standing = run.queue.work(attempt.place).group, pod.pool.standing
-    if marker.preparing or marker.cause in _BEFORE_THE_CELL or pod.row.prepared[-1:] == [group]:
+    if marker.preparing or marker.cause in _BEFORE_THE_CELL:
         return
+    del pod.failed_prepares[group]
     if group not in pod.row.prepared and marker.prepared_in:
         standing.prepares[group] = marker.prepared_in
-        standing.failed_prepares.pop(group, None)
         pod.pool.save()
     pod.row.prepared = [*(other for other in pod.row.prepared if other != group), group]
 
@@ -201,7 +202,8 @@ def fail(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str, folder: s
 def _count_against_group(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str) -> None:
     """A `prepare` or a service that keeps failing fails its whole group, not each cell in turn."""
     standing, group = pod.pool.standing, run.queue.work(attempt.place).group
-    tries = standing.failed_prepares[group] = standing.failed_prepares.get(group, 0) + 1
+    pod.failed_prepares[group] += 1
+    tries = pod.failed_prepares[group]
     works_elsewhere = any(group in other.row.prepared for other in run.pods.values() if other is not pod)
     if tries > run.variants[attempt.cell.variant].retries + 1 and not works_elsewhere and group not in standing.halted:
         standing.halted[group] = error

@@ -146,7 +146,7 @@ class Fleet:
             return None
         if run.row.digest != digest:
             raise UserError(
-                f"run {run.id} is still writing to {results}, and its cells are not these: the grid or --limit has changed. "
+                f"run {run.id} is still writing to {results}, with another grid or --limit. "
                 f"Wait for it (`fleetd wait {run.id}`), or cancel it (`fleetd cancel {run.id}`)."
             )
         # The key may be a new one, in place of one that has expired.
@@ -209,7 +209,7 @@ class Fleet:
         self.vault.save(row.id, credentials)
         self.store.requeue(row.id)
         row.state, row.ending, row.reason, row.ended_at = RunState.RUNNING, None, None, None
-        row.round, row.pools = row.round + 1, {}
+        row.round, row.pools, row.created_at = row.round + 1, {}, self.world.now()
         row.spec = row.spec | {"budget": budget or row.spec["budget"]}
         self._launch(row, credentials)
         return len(self.runs[row.id].queue)
@@ -225,7 +225,7 @@ class Fleet:
         self.store.requeue(run.id)
         run.queue.put(map(run.keys.index, failed))
         for pool in run.pools.values():
-            pool.standing.halted, pool.standing.failed_prepares = {}, {}
+            pool.standing.halted = {}
             pool.save()
         run.commit()
         return len(failed)

@@ -30,6 +30,10 @@ class Market:
     def open(self) -> bool:
         return self._rent_at <= self._now() < self._seen_at + _FRESH_SECONDS
 
+    @property
+    def shopped(self) -> bool:
+        return self._seen_at > -math.inf
+
     def should_look(self) -> bool:
         """True once for each look, which the caller then makes."""
         if self._looking:

@@ -1,5 +1,6 @@
 """A pod that is not gone, and its open attempts: their rows, and what is known only in memory."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -27,7 +28,7 @@ class LiveAttempt:
     place: int  # the cell's row in the queue
     probe: bool = False
     recalled: bool = False
-    preparing: bool = False
+    preparing: bool | None = None  # None until its marker is seen
     throughput: Throughput = field(default_factory=Throughput)
     marker: Marker | None = None  # once it has ended
     bad_fetches: int = 0
@@ -51,6 +52,7 @@ class LivePod:
     attempts: dict[str, LiveAttempt] = field(default_factory=dict)  # in the order that they run
     failed: list[int] = field(default_factory=list)  # the row's streak, as places in the queue
     failed_probes: int = 0
+    failed_prepares: Counter[int] = field(default_factory=Counter)  # in a row, by group
     order: Order | None = None  # until the create call has returned
     listed: Listed | None = None
     link: Link | None = None

@@ -16,7 +16,6 @@ class Standing(BaseModel):
     strikes: int = 0  # for the pods that failed since the last verified result
     canary_passed: bool = False
     prepares: dict[int, float] = {}  # seconds, by group
-    failed_prepares: dict[int, int] = {}  # in a row, by group
     halted: dict[int, str] = {}  # why a group's cells are given up
 
 
@@ -27,7 +26,7 @@ class LivePool:
         self.market = Market(spec, now)
         self.past: list[PastPod] = []
         self.boots: list[float] = []
-        self.finished = 0
+        self.finished = self.unused = 0
 
     def save(self) -> None:
         self._row.pools = self._row.pools | {str(self.id): self.standing.model_dump(mode="json")}

@@ -50,6 +50,7 @@ class LiveRun:
         self.folder = ResultsFolder(Path(row.results))
         self.variants = self.spec.specs
         self.pools = {number: LivePool(row, number, spec, world.now) for number, spec in self.spec.pools.items()}
+        self._mixed_env = any(each.recipe.env != self.variants[0].recipe.env for each in self.variants)
         self.bell = Bell()  # plan again
         self.table_bell = Bell()
         self.disk_full: DiskFull | None = None
@@ -104,7 +105,8 @@ class LiveRun:
 
     def learn(self, timing: Timing) -> None:
         self.queue.learn(timing)
-        self.pools[self.queue.pool_of(timing.row)].finished += 1
+        pool = self.pools[self.queue.pool_of(timing.row)]
+        pool.finished, pool.unused = pool.finished + 1, 0
 
     @property
     def spend(self) -> float:
@@ -178,6 +180,9 @@ class LiveRun:
                 pods=views[pool.id],
                 past=pool.past,
                 offers=pool.market.offers,
+                mixed_env=self._mixed_env,
+                shopped=pool.market.shopped,
+                unused=pool.unused,
                 may_rent=pool.market.open and in_touch and not creating,
                 finished=pool.finished,
                 boot=median(pool.boots[-25:]) if pool.boots else None,
@@ -263,6 +268,10 @@ class LiveRun:
         self.move(pod, PodState.GONE, text)
         pod.row.gone_at = self.world.now()
         del self.pods[pod.name]
+        self.queue.forget_pod(pod.name)
+        pod.pool.unused += bool(
+            pod.row.ready_at and not (pod.row.prepared or pod.row.streak or pod.row.fault or pod.doubt)
+        )
         self._count_gone(pod.row)
 
     def reopen(self, row: Pod) -> LivePod:

@@ -44,7 +44,7 @@ class Groups:
         return sum(shares) + sum(map(self._on_its_last_cell, self._pool.active))
 
     def _on_its_last_cell(self, pod: PodView) -> bool:
-        return pod.running is not None and not self._left.get(pod.running.work.group)
+        return pod.running is not None and not pod.waiting and not self._left.get(pod.running.work.group)
 
     def give(self, pod: PodView, group: int) -> None:
         self._holders.setdefault(group, set()).add(pod.name)

@@ -87,8 +87,10 @@ class Fit:
 class Durations:
     """Besides the cells to run, it may have rows for cells that only earlier runs had."""
 
-    def __init__(self, params: Sequence[Mapping[str, str]], estimates: Sequence[float | None]) -> None:
-        features = self._features = Features(params, estimates)
+    def __init__(
+        self, params: Sequence[Mapping[str, str]], estimates: Sequence[float | None], pools: Ints | None = None
+    ) -> None:
+        features = self._features = Features(params, estimates, pools)
         self._first_gpu = features.add_family(_GPU_KINDS, 0.6)
         self._first_pod = features.add_family(_PODS, 0.1)
         self._earlier = features.add_family(1, 0.5)
@@ -112,8 +114,10 @@ class Durations:
             (timing.gpu, self._gpus, self._first_gpu, _GPU_KINDS),
             (timing.pod, self._pods, self._first_pod, _PODS),
         ):
-            if name and (name in known or len(known) < most):
-                vector[known.setdefault(name, first + len(known))] = 1
+            if name and name not in known and len(known) < most:
+                known[name] = min(set(range(first, first + most)) - set(known.values()))
+            if name in known:
+                vector[known[name]] = 1
         return vector
 
     def learn(self, timing: Timing, *, earlier: bool = False) -> None:
@@ -129,6 +133,12 @@ class Durations:
         self.count += 1
         if earlier:
             self._before[timing.row] = vector, target
+
+    def forget_pod(self, name: str) -> None:
+        """Free a gone pod's column if columns are short. Its results then count as a typical pod's."""
+        if name in self._pods and len(self._pods) == _PODS:
+            at = self._pods.pop(name)
+            self._gram[at] = self._gram[:, at] = self._moment[at] = self._hardware[False][at] = 0
 
     def _posterior(self) -> tuple[Floats, Floats]:
         """Also moves the noise and each family's spread one step toward what the results show."""

@@ -30,7 +30,9 @@ def _numbers(texts: Sequence[str]) -> Floats | None:
 class Features:
     """Row `i` has `values[i, j]` in column `columns[i, j]`. Columns come in families that share a prior spread."""
 
-    def __init__(self, cells: Sequence[Mapping[str, str]], estimates: Sequence[float | None]) -> None:
+    def __init__(
+        self, cells: Sequence[Mapping[str, str]], estimates: Sequence[float | None], pools: Ints | None
+    ) -> None:
         self.means: list[float] = []
         self.family: list[int] = []
         self.spreads: list[float] = []
@@ -51,6 +53,11 @@ class Features:
             # Estimates tend to leave out start-up time, which tells only on the short cells.
             start_up = np.log1p(np.exp(np.quantile(self.offset, 0.1) - self.offset))
             self._add_slope(start_up - start_up.mean(), 0.2, 0.5)
+        if pools is not None and pools.any():
+            # Each pool has GPUs of its own, which must not take the blame for a wrong estimate.
+            kinds, codes = np.unique(pools, return_inverse=True)
+            self._columns.append(self.add_family(len(kinds), 1.2) + codes)
+            self._values.append(np.ones(self._size))
         seen: dict[bytes, Ints] = {}
         for axis in cells[0]:
             self._add_axis(axis, [cell.get(axis, "") for cell in cells], seen)

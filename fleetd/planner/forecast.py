@@ -87,7 +87,7 @@ def _pool_ends(want: Want, coming: int, random: np.random.Generator) -> tuple[Fl
     logs = fit.draw(np.concatenate([played, sampled, running]), _DRAWS, random)
     played_logs, sampled_logs, running_logs = np.split(logs, [len(played), len(played) + len(sampled)], axis=1)
 
-    new = pool.fit.slowness(want.in_stock[0].label) if want.in_stock else 1
+    new = pool.slowness(next(iter(want.in_stock), None))
     waits = [pool.boot_seconds] * coming
     if pool.in_canary:
         first = min((pool.free_in(pod) - pod.busy_for for pod in pool.active), default=pool.boot_seconds)
@@ -114,9 +114,8 @@ def _pool_ends(want: Want, coming: int, random: np.random.Generator) -> tuple[Fl
 
 def _preparing(want: Want, coming: int) -> float:
     pool = want.pool
-    begun = {group for pod in pool.active for group in pod.prepared}
     fresh = coming + sum(not pod.prepared and not pod.running for pod in pool.active)
-    return max(fresh, len(pool.queue.weight_by_group.keys() - begun)) * (pool.prepare_seconds() or 0)
+    return max(fresh, pool.unprepared) * (pool.prepare_seconds() or 0)
 
 
 def _losses(snapshot: Snapshot, ends: Floats, now: float, random: np.random.Generator) -> Floats:

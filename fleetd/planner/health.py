@@ -33,8 +33,7 @@ def bad_locations(pool: Pool) -> frozenset[str]:
 
 
 def cost_of_work(pool: Pool, offer: Offer) -> float:
-    """A GPU that has not been measured is taken to be as fast as those that have."""
-    return offer.rate * pool.fit.slowness(offer.label)
+    return offer.rate * pool.slowness(offer)
 
 
 def usable_offers(pool: Pool) -> list[Offer]:

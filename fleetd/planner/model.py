@@ -75,10 +75,13 @@ class Pool:
     pods: Sequence[PodView] = ()  # all that are not gone
     past: Sequence[PastPod] = ()
     offers: Sequence[Offer] = ()
+    mixed_env: bool = False
+    shopped: bool = False  # whether the provider was asked for offers yet
     may_rent: bool = False  # the offers and the listing are fresh, and no pause is in force
     finished: int = 0
     boot: float | None = None  # measured seconds from renting a pod to its first cell
     prepares: Mapping[int, float] = field(default_factory=dict)  # measured seconds to take up a group
+    unused: int = 0  # pods that came up and got no cell, since a cell last finished
     strikes: int = 0
     canary_passed: bool = False
 
@@ -108,7 +111,30 @@ class Pool:
             return 0
         if group is not None and group in self.prepares:
             return self.prepares[group]
+        return self._typical_prepare
+
+    @cached_property
+    def _typical_prepare(self) -> float | None:
         return sum(self.prepares.values()) / len(self.prepares) if self.prepares else None
+
+    @property
+    def grouped(self) -> bool:
+        """Cells whose `env` differs can't share a `prepare` or a service either."""
+        return bool(self.spec.affinity) or (self.mixed_env and self.prepare_seconds() != 0)
+
+    @cached_property
+    def unprepared(self) -> int:
+        """How many groups with cells left no pod has prepared yet."""
+        held = {held.work.group for pod in self.active for held in pod.waiting}
+        return len((self.queue.weight_by_group.keys() | held).difference(*(pod.prepared for pod in self.active)))
+
+    def slowness(self, offer: Offer | None) -> float:
+        """A GPU that has not been measured is taken to be as fast as this pool's others."""
+        known = self.fit.gpus
+        if offer and offer.label in known:
+            return known[offer.label]
+        others = [known[each.label] for each in self.offers if each.label in known]
+        return sum(others) / len(others) if others else 1
 
     def free_in(self, pod: PodView) -> float:
         """Seconds until the pod can start a cell."""

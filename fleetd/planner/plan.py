@@ -20,7 +20,7 @@ def plan(snapshot: Snapshot, now: float) -> list[Action]:
     wants = sizing.wants(snapshot, purse, now)
     if not snapshot.pods and (finish := _finish(snapshot, wants, purse)):
         return [finish]
-    actions: list[Action] = [*purse.grants(held_back=sum(want.pods * want.rate for want in wants))]
+    actions: list[Action] = [*purse.grants(held_back=sum(want.later * want.rate for want in wants))]
     leaving = [verdict for pool in pools for pod in pool.pods if (verdict := _verdict(snapshot, pool, pod, purse))]
     if leaving := leaving or [retire for pool in pools for retire in _unneeded(pool)]:
         return actions + leaving
@@ -42,13 +42,13 @@ def _shopping(snapshot: Snapshot, wants: Sequence[Want], purse: Purse) -> Iterat
         pool = want.pool
         allowed = min(want.pods, room, 1 - len(pool.pods) if pool.in_canary else room)
         if allowed <= 0:
-            # With no pod at all, the only offers that the money can pay for are sold out.
-            yield from [Shop(pool.id)] * bool(pool.queue and not snapshot.pods and room > 0)
+            # It may be left out only because it is sold out, or the offers that the money can pay for are.
+            yield from [Shop(pool.id)] * bool(pool.queue and not pool.pods and (not snapshot.pods or not want.in_stock))
         elif not (pool.may_rent and want.in_stock):
             yield Shop(pool.id)
         elif pool.spec.provider.paid:
             # One at a time: each answer says whether the offer has more.
-            offer, wanted = want.in_stock[0], sum(each.pods for each in wants)
+            offer, wanted = want.in_stock[0], sum(each.later for each in wants)
             share = purse.first_share(offer.rate, wanted)
             yield Rent(pool.id, offer, share, purse.margin(offer.rate), health.bad_locations(pool))
             return

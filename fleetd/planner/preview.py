@@ -48,6 +48,11 @@ class Preview:
             return [cell.estimate for cell in self._cells]
         return [round(each, 2) for each in self._queue.fit.seconds[: len(self._cells)].tolist()]
 
+    def work(self) -> float | None:
+        fit = self._queue.fit
+        known = fit.measured or fit.features.estimated
+        return sum(self._queue.lineup(pool).weight for pool in self._spec.pools) if known else None
+
     def _snapshot(self, **changes: object) -> Snapshot:
         spec, fit = self._spec.model_copy(update={"budget": None, **changes}), self._queue.fit
         if not fit.measured:

@@ -60,7 +60,7 @@ class Queue:
                 priors.append(None)
             if key in rows:
                 timings.append(Timing(rows[key], past.seconds, past.gpu))
-        durations = Durations(params, priors)
+        durations = Durations(params, priors, np.pad(self._pools, (0, len(params) - len(self._pools))))
         for timing in timings:
             durations.learn(timing, earlier=True)
         return durations
@@ -105,6 +105,9 @@ class Queue:
 
     def learn(self, timing: Timing) -> None:
         self._durations.learn(timing)
+
+    def forget_pod(self, name: str) -> None:
+        self._durations.forget_pod(name)
 
     def is_stale(self, now: float, age: float) -> bool:
         """Running cells are news too, but ever less as the run's `age` grows."""

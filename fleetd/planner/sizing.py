@@ -13,7 +13,8 @@ from fleetd.planner.wishes import spare
 from fleetd.shared.offers import Offer
 
 _SAMPLE = 3  # finished cells that it takes to judge a grid
-_AIM = 0.9  # of `finish_within`, because estimates err
+_ROUNDS_TO_CORRECT = 5
+_AIM = 0.9  # of the time that `finish_within` leaves, because estimates err
 
 
 @dataclass
@@ -21,6 +22,7 @@ class Want:
     pool: Pool
     offers: list[Offer]  # all that may be used, best first
     pods: int = 0
+    later: int = 0  # the most that it may come to want; a share is never taken back, so money is kept for them
 
     @property
     def in_stock(self) -> list[Offer]:
@@ -63,10 +65,10 @@ def _repaying(pool: Pool) -> float:
     if (work := _work_for_sizing(pool)) is None:
         return math.inf
     boot, prepare = (pool.boot or 0) * pool.spec.provider.paid, pool.prepare_seconds() or 0
-    if not pool.spec.affinity:
+    if not pool.grouped:
         return _fleet_for(pool, work, boot + prepare)
     # A group that no pod has begun must be prepared once anyway.
-    groups = Groups(pool, 0)
+    groups, work = Groups(pool, 0), work + pool.unprepared * prepare
     one_each = min(groups.untaken + sum(pod.holds_work for pod in pool.active), _fleet_for(pool, work, boot))
     return max(one_each, min(groups.useful_pods(), _fleet_for(pool, work, boot + prepare)))
 
@@ -85,31 +87,37 @@ def _needed(pool: Pool, time: float, offer: Offer | None) -> float:
     if not (pool.fit.measured or pool.fit.features.estimated):
         # All that is known is that a cell takes longer than the first has run.
         work = unstarted(pool) * max((pod.timing.seconds for pod in pool.active if pod.timing), default=0)
+    work += max(0, pool.unprepared - 1) * (pool.prepare_seconds() or 0)
     longest = max(
         [pool.queue[0].weight if pool.queue and pool.fit.measured else 0, *(pod.busy_for for pod in pool.active)]
     )
     time = max(time, pool.sure(longest))
+    if pool.active and pool.finished and longest < time / _ROUNDS_TO_CORRECT:
+        # A pod that is rented stays, and one that is missing can still be added, so doubt counts against renting.
+        work *= math.exp(-min(1, float(pool.fit.doubts.mean())))
     waits = sum(min(time, pool.free_in(pod) - pod.busy_for) for pod in pool.active)
     short = work + waits - sum(time / pod.slowness for pod in pool.active)
-    each = (time - pool.boot_seconds - (pool.prepare_seconds() or 0)) / pool.fit.slowness(offer.label if offer else "")
+    each = (time - pool.boot_seconds - (pool.prepare_seconds() or 0)) / pool.slowness(offer)
     return max(1, len(pool.active) + (0 if short <= 0 else math.ceil(short / each) if each > 0 else math.inf))
+
+
+def _room(snapshot: Snapshot, pool: Pool) -> int:
+    """How many more pods would have a cell to run."""
+    if snapshot.ending or not health.may_replace(pool) or (pool.unused and pool.active):
+        return 0
+    free = sum(not pod.waiting and not pod.running for pod in pool.active)
+    return max(0, min(unstarted(pool) - free, snapshot.spec.max_pods - len(pool.active)))
 
 
 def _ceiling(snapshot: Snapshot, want: Want, now: float) -> int:
     pool = want.pool
-    if snapshot.ending or not health.may_replace(pool):
-        return 0
-    free = sum(not pod.waiting and not pod.running for pod in pool.active)
-    room = min(unstarted(pool) - free, snapshot.spec.max_pods - len(pool.active))
-    if room <= 0:
-        return 0
     fleet = _repaying(pool)
     if within := snapshot.spec.finish_within:
-        time = _AIM * within - (now - snapshot.started_at)
+        time = _AIM * (within - (now - snapshot.started_at))
         # Where the best buy can't make it, a GPU that is measured to be faster may.
         want.offers.sort(key=lambda offer: _needed(pool, time, offer) > snapshot.spec.max_pods)
         fleet = min(fleet, _needed(pool, time, next(iter(want.in_stock), None)))
-    return int(max(0, min(room, fleet - len(pool.active))))
+    return int(max(0, min(want.later, fleet - len(pool.active))))
 
 
 def wants(snapshot: Snapshot, purse: Purse, now: float) -> list[Want]:
@@ -117,12 +125,14 @@ def wants(snapshot: Snapshot, purse: Purse, now: float) -> list[Want]:
     found = [Want(pool, health.usable_offers(pool)) for pool in snapshot.pools]
     ceilings = {}
     for want in found:
-        room = _ceiling(snapshot, want, now)
-        ceilings[want.pool.id] = room and purse.affordable(room, want.rate, least_work(want.pool))
+        # One whose every offer was refused must not keep a place from the others.
+        room = 0 if want.pool.offers and not want.offers else _room(snapshot, want.pool)
+        want.later = room and purse.affordable(room, want.rate, least_work(want.pool))
+        ceilings[want.pool.id] = want.later and _ceiling(snapshot, want, now)
 
     def claim(want: Want) -> tuple[bool, bool, float]:
         pods = len(want.pool.active) + want.pods
-        return bool(want.in_stock or not want.offers), not pods, want.pool.unstarted_weight / max(1, pods)
+        return bool(want.in_stock or not want.pool.shopped), not pods, want.pool.unstarted_weight / max(1, pods)
 
     for _ in range(snapshot.spec.max_pods - sum(len(pool.active) for pool in snapshot.pools)):
         if not (asking := [want for want in found if want.pods < ceilings[want.pool.id]]):

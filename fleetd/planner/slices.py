@@ -38,7 +38,7 @@ class Dealer:
         self._on_their_way = coming + sum(pod.state in STARTING for pod in pool.active)
         self._share = pool.unstarted_weight / fleet
         self._time_left = self._share + (sum(map(pool.free_in, pool.active)) + coming * pool.boot_seconds) / fleet
-        self._groups = Groups(pool, self._share) if pool.spec.affinity else None
+        self._groups = Groups(pool, self._share) if pool.grouped else None
         self._scout = None if self._groups else self._choose_scout(fleet)
         self._wishes = {} if self._groups else wishes(pool, coming, self._time_left, self._scout)
         self._dealt: set[int] = set()

@@ -18,7 +18,7 @@ class Run(SQLModel, table=True):
     state: RunState = Field(default=RunState.RUNNING, sa_type=String)
     ending: RunState | None = Field(default=None, sa_type=String)  # the state once the last pod is gone
     reason: str | None = None
-    created_at: float
+    created_at: float  # of its latest round
     ended_at: float | None = None
     round: int = 0  # one more at each `retry`, which forgives earlier faults
     pools: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # each pool's `Standing`

@@ -58,7 +58,8 @@ def uneven():
     cells = [ended - began for times in spans.values() for began, ended in times]
     bound = median(boots) + max(sum(cells) / 4, max(cells))
     billed = sum(pod.ended - pod.created for pod in ours)
-    yield f"{len(cells)} cells in {wall:.1f} s: wall/bound {wall / bound:.3f}, billed/(boots + work) {billed / (sum(boots) + sum(cells)):.3f}"
+    waste = billed / (sum(boots) + sum(cells))
+    yield f"{len(cells)} cells in {wall:.1f} s: wall/bound {wall / bound:.3f}, billed/(boots + work) {waste:.3f}"
     yield f"last cell's end to terminate: {max(pod.ended - spans[pod.name][-1][1] for pod in ours):.2f} s at most"
 
 
@@ -148,6 +149,6 @@ def fetch():
                 shutil.rmtree(copy)
         seconds, rsync = median(each for each, _ in ours), median(theirs)
         yield (
-            f"{name}, {2000 * delay:.0f} ms round trip: {seconds:.2f} s, rsync {rsync:.2f} s: ratio {seconds / rsync:.2f}; "
-            f"{max(grown for _, grown in ours):.0f} MiB of memory"
+            f"{name}, {2000 * delay:.0f} ms round trip: {seconds:.2f} s, rsync {rsync:.2f} s: "
+            f"ratio {seconds / rsync:.2f}; {max(grown for _, grown in ours):.0f} MiB of memory"
         )

@@ -29,7 +29,7 @@ def submit():
                 waits.append(timed(user.daemon_pid))
                 time.sleep(0.01)
             follower.kill()
-        yield f"{thousands},000 cells: {seconds[thousands]:.1f} s; the loop's longest stall in the next 20 s: {1000 * max(waits):.0f} ms"
+        yield f"{thousands},000 cells: {seconds[thousands]:.1f} s; then the longest stall: {1000 * max(waits):.0f} ms"
     yield f"ratio {seconds[100] / seconds[10]:.1f}"
 
 
@@ -64,10 +64,9 @@ def thousand():
         cpu, calls, began = time.process_time(), history.cloud.calls.total(), history.now()
         await anyio.sleep(120)
         seconds = history.now() - began
-        found.append(
-            f"1,000 simulated pods at work: {(time.process_time() - cpu) / seconds:.1%} of a core with the simulation's own, "
-            f"{psutil.Process().memory_info().rss / 2**20:.0f} MiB, {(history.cloud.calls.total() - calls) * 3600 / seconds:.0f} API calls an hour"
-        )
+        busy, hourly = (time.process_time() - cpu) / seconds, (history.cloud.calls.total() - calls) * 3600 / seconds
+        memory = psutil.Process().memory_info().rss / 2**20
+        found.append(f"1,000 simulated pods: {busy:.1%} of a core, {memory:.0f} MiB, {hourly:.0f} API calls an hour")
         raise TimeoutError
 
     with new_history() as history:

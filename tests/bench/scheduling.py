@@ -228,4 +228,5 @@ def eta(seeds=30, workloads=WORKLOADS):
         for workload, rough, bars in itertools.product(workloads, (False, True), (False, True)):
             found = pool.map(_eta, [(workload, seed, "10x off", rough, bars) for seed in range(seeds)])
             errors, held = zip(*itertools.chain(*found), strict=True)
-            yield f"{workload}{', rough' * rough}{', with progress bars' * bars}: ETA error {median(errors):.1%}, interval holds {mean(held):.0%}"
+            case = workload + ", rough" * rough + ", with progress bars" * bars
+            yield f"{case}: ETA error {median(errors):.1%}, interval holds {mean(held):.0%}"

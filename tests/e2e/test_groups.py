@@ -111,3 +111,37 @@ def test_plan_learns_from_an_earlier_run(user):
     plan = json.loads(user("plan", "grid.yaml", "--json").stdout)
     short, long = (cell["estimate_seconds"] for cell in plan["cells"])
     assert long > 3 * short and "2 earlier results" in plan["guesses"][0]
+
+
+def test_a_restart_in_the_middle_of_prepare_leaves_no_pod_idle(user):
+    gate, log = user.folder / "gate", user.folder / "log"
+    run = f'echo "$FLEETD_POD" >>{log}; until [ "$(sort -u {log} | wc -l)" = 2 ]; do sleep 0.1; done; {SCORE}'
+    prepare = f"until [ -e {gate} ]; do sleep 0.1; done"
+    user.grid(
+        run=run,
+        matrix={"model": ["a"], "n": [1, 2, 3, 4]},
+        affinity="model",
+        prepare=prepare,
+        pods={"max": 2},
+        estimate="5m",
+    )
+    user.submit("--detach")
+    user.until(lambda status: any(pod["note"] == "preparing" for pod in status["pods"]["each"]))
+    user.kill_daemon()
+    gate.touch()
+    user("wait")
+    assert len(set(lines(user))) == 2
+
+
+def test_an_env_override_does_not_restart_the_service_for_each_cell(user):
+    log = user.folder / "log"
+    service = {"run": f'echo "$MODE" >>{log}; touch "up$MODE"; sleep 100', "ready": 'rm "up$MODE"'}
+    user.grid(
+        8,
+        service=service,
+        env={"MODE": "a"},
+        overrides=[{"when": {"n": [2, 4, 6, 8]}, "env": {"MODE": "b"}}],
+        pods={"max": 1},
+    )
+    user.submit()
+    assert lines(user) == ["a", "b"]

@@ -92,6 +92,7 @@ class Cloud:
         cell = variables["cell"]
         self.history.check_start(pod, cell)
         seconds, kind = self.history.cells[cell]
+        seconds *= pod.slowness
         output = b'{"cell": "%s", "run": %d, "score": 1234567}' % (cell.encode(), len(self.runs))
         self.runs.append((cell, pod, output))
         if kind == "fails at once":

@@ -165,9 +165,12 @@ class History:
             self.nap(self._away)
 
     def _submission(self):
+        kinds = len(self.spec.specs)
         cells = [
-            CellSpec(id=f"id-{name}", params={"cell": name}, estimate=seconds if self.estimated else None)
-            for name, (seconds, _) in self.cells.items()
+            CellSpec(
+                id=f"id-{name}", params={"cell": name}, estimate=seconds if self.estimated else None, variant=n % kinds
+            )
+            for n, (name, (seconds, _)) in enumerate(self.cells.items())
         ]
         bundle, key = str(self.home.path / "bundle"), Credentials(key="key")
         return Submission(spec=self.spec, cells=cells, credentials=key, digest="d", planned_at=0, bundle=bundle)

@@ -23,7 +23,7 @@ class SimPod:
         self.up_at = self.dies_at = self.restarts_at = math.inf
         self.listed_at, self.unlisted_at = now, math.inf
         self.deadline = now + order.share if order else math.inf
-        self.can_park, self.gpus, self.breaks_cells = True, 1, False
+        self.can_park, self.gpus, self.breaks_cells, self.slowness = True, 1, False, 1
         self.cut_until = self.cut_since = 0.0
         self.boots = 0  # a link does not outlive one
         self.parked_at = None

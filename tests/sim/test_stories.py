@@ -9,14 +9,7 @@ import pytest
 from fleetd.daemon.desk import Desk
 from fleetd.results import folder, unpack
 from tests.sim.cloud import PRICE
-from tests.sim.history import new_history
 from tests.sim.pod import Outcome
-
-
-@pytest.fixture
-def h():
-    with new_history() as history:
-        yield history
 
 
 def runs_of(h):

@@ -1,0 +1,44 @@
+"""How large the fleet gets, and who stays in it, under virtual time."""
+
+import pytest
+
+from fleetd.shared.errors import Refused
+from fleetd.shared.spec import Needs, Variant
+from tests.sim.cloud import SimProvider
+
+
+@pytest.mark.parametrize(("cells", "replaced"), [(60, True), (14, False)])
+def test_a_slow_pod_is_replaced_when_that_pays(h, cells, replaced):
+    h.grid([30] * cells, canary=None)
+    h.cloud.on_create = lambda pod: setattr(pod, "slowness", 3 if len(h.cloud.pods) == 4 else 1)
+    h.play()
+    assert ("far slower" in h.events, h.state, len(h.cloud.runs)) == (replaced, "done", cells)
+
+
+@pytest.mark.parametrize("estimated", [True, False])
+def test_finish_within_is_met_by_a_fleet_well_under_the_most(h, estimated):
+    h.grid([100] * 40, estimated=estimated, max_pods=16, finish_within=1800)
+    h.play()
+    assert h.query("select ended_at - created_at from run")[0][0] < 1800
+    assert 3 <= len(h.cloud.ours) <= 4
+
+
+def test_a_short_grid_gets_no_pod_that_cannot_repay_its_boot(h):
+    h.grid([2] * 10, max_pods=8)
+    h.play()
+    assert len(h.cloud.ours) == 1
+
+
+def test_a_pool_that_cannot_be_rented_does_not_starve_the_other(h, monkeypatch):
+    async def rent(provider, order, real=SimProvider.rent):
+        if order.needs.image:
+            raise Refused("no such image")
+        return await real(provider, order)
+
+    monkeypatch.setattr(SimProvider, "rent", rent)
+    alike = {"env": {}, "timeout": None, "retries": 1, "boot_timeout": 120, "setup_timeout": 120}
+    h.grid(
+        [500, 10, 500, 10], max_pods=1, variants=[Variant(needs=Needs(image=image), **alike) for image in ("x", None)]
+    )
+    h.play()
+    assert (h.state, h.count("done")) == ("failed", 2)
