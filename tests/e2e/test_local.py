@@ -10,6 +10,7 @@ import select
 import shutil
 import signal
 import socket
+from functools import partial
 from pathlib import Path
 
 import httpx
@@ -187,7 +188,9 @@ def test_a_terminal_shows_live_progress_and_ctrl_c_offers_to_cancel(user):
     ours, theirs = pty.openpty()
     user.env["TERM"] = "xterm"
     user.grid(2, gated(user), pods={"max": 1})
-    submit = user.start("submit", "grid.yaml", stdin=theirs, stdout=theirs, stderr=theirs)
+    # A test run that was started in the background ignores SIGINT, and its children would too.
+    hears_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    submit = user.start("submit", "grid.yaml", stdin=theirs, stdout=theirs, stderr=theirs, preexec_fn=hears_ctrl_c)
     screen = bytearray()
 
     def shows(pattern):

@@ -118,7 +118,8 @@ class History:
         self._in_touch_at = max(self._in_touch_at, self.now() + seconds + 10)
 
     def out_of_touch(self):
-        return self.now() < self._in_touch_at
+        # After an outage, the daemon may be in the middle of its back-off.
+        return self.now() < max(self._in_touch_at, self.cloud.down_until + 35)
 
     def kill(self, away=1):
         self._away = away
