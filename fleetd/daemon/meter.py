@@ -36,6 +36,8 @@ def note_stop(pod: LivePod, spec: RunSpec, now: float) -> None:
         return
     pod.doubt = Doubt(pod.heard_at, row.rate, row.rate * max(0, now - pod.heard_at) / 3600)
     _recharge(pod, pod.doubt, row.rate * max(0, min(now, _latest_stop(pod, spec)) - pod.heard_at) / 3600)
+    pod.doubt.unproven = pod.doubt.charged
+    row.unproven += pod.doubt.unproven
     # So that a restart does not take the same stretch off again.
     row.seen_at = now
 
@@ -66,6 +68,7 @@ def apply_bill(pod: LivePod, billed: float, now: float) -> None:
 def apply_stop_time(pod: LivePod, stopped_at: float) -> None:
     if (doubt := pod.doubt) and stopped_at + _STOP_SECONDS >= doubt.since:
         _recharge(pod, doubt, doubt.rate * (stopped_at + _STOP_SECONDS - doubt.since) / 3600)
+        pod.row.unproven, doubt.unproven = max(0, pod.row.unproven - doubt.unproven), 0
 
 
 def _recharge(pod: LivePod, doubt: Doubt, dollars: float) -> None:

@@ -41,6 +41,7 @@ class Doubt:
     since: float
     rate: float
     charged: float  # dollars, for now
+    unproven: float = 0  # its part of the row's
 
 
 @dataclass(eq=False)

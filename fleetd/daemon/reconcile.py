@@ -63,8 +63,9 @@ def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
         note_stop(pod, pod.pool.spec, now)
         row.spent += listed.rate * max(0, now - pod.heard_at) / 3600
     if pod.state in LINKED:
-        # Only a pod that was watched as it used up a try has had its chance.
-        row.reprieved = not row.rescued or pod.doubt is not None
+        # Only a pod that was watched as it used up a try, and has surely used its share, has had its chance.
+        may_have_money = pod.doubt is not None or (row.unproven > 0 and row.spent - row.unproven < row.share)
+        row.reprieved = not row.rescued or may_have_money
         if pod.state == PodState.BOOTING and not pod.unwatched:
             run.blame(pod, "it stopped before it was ready", Fault.BOOT)
         elif not (pod.unwatched or pod.doubt or run.disk_full or row.rescued or run.spec.drill):

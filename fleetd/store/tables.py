@@ -68,6 +68,7 @@ class Pod(SQLModel, table=True):
     streak: list[int] = Field(default_factory=list, sa_type=JSON)  # cells that failed since the last pass
     rate: float  # dollars an hour
     spent: float = 0  # up to `metered_at`
+    unproven: float = 0  # of that, what was charged for time that nobody saw
     metered_at: float
     share: float = 0  # the most that it may cost
     margin: float = 0  # seconds; see the planner's Purse

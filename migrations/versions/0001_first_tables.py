@@ -48,7 +48,7 @@ def upgrade() -> None:
         *_required(sa.JSON, "offer streak prepared"),
         *_required(sa.Integer, "round pool passed"),
         *_required(sa.Boolean, "rescued reprieved"),
-        *_required(sa.Float, "rate spent metered_at share margin created_at"),
+        *_required(sa.Float, "rate spent unproven metered_at share margin created_at"),
         *_optional(sa.Float, "stops_at seen_at ready_at gone_at"),
     )
     op.create_table(
