@@ -17,7 +17,7 @@ from fleetd.shared.text import count, describe, mask
 from fleetd.store.moves import move
 from fleetd.store.tables import Attempt, Cell
 
-_BEFORE_THE_CELL = ("prepare", "service", "halt", "restart")
+_BEFORE_THE_CELL = ("prepare", "service")
 _NAMED = 10  # cells listed in one message
 
 
@@ -63,7 +63,7 @@ def _begin(run: LiveRun, pod: LivePod, attempt: LiveAttempt, marker: Marker, at:
     move(attempt.cell, CellState.RUNNING)
     attempt.row.started_at, attempt.cell.attempts, attempt.preparing = at, attempt.row.number, marker.preparing
     group, standing = run.queue.work(attempt.place).group, pod.pool.standing
-    if marker.preparing or marker.cause in _BEFORE_THE_CELL:
+    if marker.preparing or marker.cause in (*_BEFORE_THE_CELL, "halt", "restart"):
         return
     del pod.failed_prepares[group]
     if group not in pod.row.prepared and marker.prepared_in:

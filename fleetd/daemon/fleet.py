@@ -69,10 +69,7 @@ class Fleet:
                 self._lock(row.id, row.results)
             credentials = self.vault.load(row.id)
             if credentials is None and row.ending is None:
-                row.ending, row.reason = (
-                    RunState.FAILED,
-                    "its credentials file was lost; submit the grid again",
-                )
+                row.ending, row.reason = RunState.FAILED, "its credentials file was lost; submit the grid again"
             self._launch(row, credentials or Credentials())
 
     def _lock(self, run_id: str, results: str) -> None:

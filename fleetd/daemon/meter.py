@@ -9,12 +9,12 @@ from fleetd.store.tables import Pod
 
 _WATCHED_SECONDS = 60  # a shorter silence is charged in full
 _BILLING_LAG_SECONDS = 3600
+_RESTART_SECONDS = 60  # a container that restarts as its timers end has no watchdog until it is back
 _STOP_SECONDS = 2  # from a parked pod's last sign of life to the end of its bill
 
 
 def meter(row: Pod, now: float) -> None:
-    row.spent += row.rate * max(0, now - row.metered_at) / 3600
-    row.metered_at = now
+    row.spent, row.metered_at = row.spent_by(now), now
 
 
 def set_rate(row: Pod, rate: float, now: float) -> None:
@@ -24,7 +24,7 @@ def set_rate(row: Pod, rate: float, now: float) -> None:
 
 def correct_rate(row: Pod, rate: float, now: float) -> None:
     """The pod's own price has applied from its start."""
-    row.rate, row.spent, row.metered_at = rate, 0, row.created_at
+    row.rate, row.spent, row.unproven, row.metered_at = rate, 0, 0, row.created_at
     meter(row, now)
 
 
@@ -49,7 +49,9 @@ def _latest_stop(pod: LivePod, spec: RunSpec) -> float:
     if row.stops_at is None or (row.nonce is None and pod.state == PodState.TERMINATING):
         # Nothing shows that it ever had a watchdog, so a terminate whose reply was lost may have ended it.
         return math.inf
-    by_share = max(row.stops_at + row.margin, 0 if row.nonce else row.created_at + spec.boot_timeout)
+    by_share = max(
+        row.stops_at + max(row.margin, _RESTART_SECONDS), 0 if row.nonce else row.created_at + spec.boot_timeout
+    )
     if pod.attempts and not row.rescued:
         return by_share
     # It had no cell to run, so its lease ended it.

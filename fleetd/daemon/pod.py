@@ -61,6 +61,7 @@ class LivePod:
     unwatched: bool = False  # nothing was heard of it since the daemon started or woke
     doubt: Doubt | None = None
     settled_at: float = 0  # before this, a listing without it proves nothing
+    starting_until: float = 0  # nor, before this, does one that shows it stopped
     absences: int = 0
     missed_at: float = 0  # when the last listing that lacked it began
     released_at: float | None = None  # when the provider confirmed a terminate
@@ -88,8 +89,7 @@ class LivePod:
         return [attempt for attempt in self.attempts.values() if attempt.row.state == state]
 
     def spent(self, now: float) -> float:
-        row = self.row
-        return row.spent + row.rate * max(0, now - row.metered_at) / 3600
+        return self.row.spent_by(now)
 
     def hear(self, now: float) -> None:
         if self.unwatched and self.spent(now) > self.row.share > 0:

@@ -45,7 +45,7 @@ def _observe_up(run: LiveRun, pod: LivePod, listed: Listed) -> None:
     pod.hear(run.world.now())
     if pod.state == PodState.PARKED:
         set_rate(row, listed.rate or pod.offer.rate, run.world.now())
-        row.rescued = True
+        row.rescued, pod.starting_until = True, 0
         run.move(pod, PodState.DRAINING, "started again, to be fetched")
     elif pod.state == PodState.BOOTING and listed.status == Status.BROKEN:
         run.retire(pod, f"{run.spec.provider.name} reports that it failed to start", Fault.BOOT)
@@ -56,7 +56,7 @@ def _observe_up(run: LiveRun, pod: LivePod, listed: Listed) -> None:
 
 def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
     row, now = pod.row, run.world.now()
-    if pod.link:
+    if pod.link or now < pod.starting_until:
         # A listing can lag behind a start.
         return
     if pod.state in LINKED or row.rate > listed.rate:
@@ -91,7 +91,8 @@ def miss(run: LiveRun, pod: LivePod, asked_at: float, released: bool) -> None:
         run.account.bell.ring()
         return
     if row.provider_id is None and not pod.unwatched:
-        row.spent = row.rate = 0
+        # Most likely it never was. It may have lived too briefly to be listed, so the budget stays short of that.
+        row.unproven, row.spent, row.rate = pod.spent(asked_at), 0, 0
     else:
         note_stop(pod, pod.pool.spec, run.world.now())
     pod.vanished = True

@@ -36,16 +36,15 @@ _BLACKOUT_PATIENCE = 4  # when every pod falls silent together, it is more likel
 _FORECAST_SECONDS = 0.5
 
 
+def _held(gone: Pod) -> float:
+    """What a pod has taken of the budget."""
+    return gone.spent if gone.provider_id else max(gone.spent, gone.unproven)
+
+
 class LiveRun:
     def __init__(self, world: World, store: Store, row: Run, credentials: Credentials, account: Account) -> None:
-        self.world, self.store, self.row, self.credentials, self.account = (
-            world,
-            store,
-            row,
-            credentials,
-            account,
-        )
-        self.id = row.id
+        self.world, self.store, self.row, self.id = world, store, row, row.id
+        self.credentials, self.account = credentials, account
         self.spec = RunSpec.model_validate(row.spec)
         self.folder = ResultsFolder(Path(row.results))
         self.variants = self.spec.specs
@@ -59,7 +58,7 @@ class LiveRun:
         self.awake_since = self._ticked_at = world.now()
         self.pods: dict[str, LivePod] = {}
         self.gone: list[Pod] = []
-        self._spent_on_gone = 0.0
+        self._spent_on_gone = self._held_for_gone = 0.0
         self._forecast: tuple[float, Forecast | None] = (-1, None)
         self._load()
 
@@ -97,6 +96,7 @@ class LiveRun:
     def _count_gone(self, row: Pod) -> None:
         self.gone.append(row)
         self._spent_on_gone += row.spent
+        self._held_for_gone += _held(row)
         if row.round == self.row.round and (row.fault or row.streak):
             self.pools[row.pool].past.append(PastPod(row.offer["key"], row.location, row.fault))
 
@@ -141,7 +141,7 @@ class LiveRun:
                 pod.unwatched = True
                 pod.interrupt()
         fair = 0 if self.disk_full or not self.informed else min(passed, _LONGEST_TICK)
-        if fair and passed:
+        if fair:
             working = [pod for pod in self.pods.values() if pod.attempts]
             blackout = len(working) > 1 and not any(pod.link for pod in self.pods.values())
             for pod in self.pods.values():
@@ -193,7 +193,7 @@ class LiveRun:
             for pool in self.pools.values()
         ]
         return Snapshot(
-            self.spec, pools, self.row.created_at, self._spent_on_gone, not self.disk_full, in_touch, self.row.ending
+            self.spec, pools, self.row.created_at, self._held_for_gone, not self.disk_full, in_touch, self.row.ending
         )
 
     def forecast(self) -> Forecast | None:
@@ -278,6 +278,7 @@ class LiveRun:
         """Take back a pod that was thought gone, to terminate it."""
         self.gone = [other for other in self.gone if other is not row]
         self._spent_on_gone -= row.spent
+        self._held_for_gone -= _held(row)
         row.gone_at = None
         pod = self._load_pod(row)
         self.move(pod, PodState.TERMINATING, "it turned up in a later listing")

@@ -1,5 +1,6 @@
 """One task for each pod, from its create call until it is seen gone."""
 
+import math
 from contextlib import suppress
 from functools import partial
 
@@ -24,6 +25,7 @@ log = structlog.get_logger()
 
 LATE_POD_SECONDS = 3600  # how long an account is listed after an unclear create
 _BILL_TRIES = 3
+_LISTING_SECONDS = 2  # one that began before a start may be answered after it
 _TROUBLES = 3  # failures of our own commands, after which the host is replaced
 _RELEASE_AGAIN_SECONDS = 10.0
 _QUIET_FAILURES = 3  # failed terminates before the user is told
@@ -155,17 +157,19 @@ class Supervisor:
         set_rate(row, max(row.rate, pod.offer.rate), now)
         row.rescued, row.seen_at = True, now
         row.stops_at = now + seconds_bought(row.share - row.spent, row.rate) + grace(row.margin) if row.rate else None
-        pod.heard_at = now
+        pod.heard_at, pod.starting_until = now, math.inf
         run.commit()
         try:
             await run.account.provider.resume(row.provider_id)
+            pod.starting_until = run.world.now() + run.account.provider.settle * (pod.state == PodState.PARKED)
         except ProviderError as error:
+            pod.starting_until = run.world.now() + _LISTING_SECONDS * isinstance(error, Unclear)
             if not isinstance(error, Unclear) and pod.state == PodState.PARKED:
                 row.rate = storage
             if not self._refused:
                 self._refused = True
                 run.tell("warning", f"it won't start yet, and its results wait on its disk: {error}", pod)
-                run.commit()
+            run.commit()
             pod.note = f"it won't start yet: {error}"
         run.account.bell.ring()
         if pod.state == PodState.PARKED and not pod.vanished:

@@ -68,7 +68,7 @@ class Pod(SQLModel, table=True):
     streak: list[int] = Field(default_factory=list, sa_type=JSON)  # cells that failed since the last pass
     rate: float  # dollars an hour
     spent: float = 0  # up to `metered_at`
-    unproven: float = 0  # of that, what was charged for time that nobody saw
+    unproven: float = 0  # for time that nobody saw: part of `spent`, unless no listing ever had the pod
     metered_at: float
     share: float = 0  # the most that it may cost
     margin: float = 0  # seconds; see the planner's Purse
@@ -77,6 +77,9 @@ class Pod(SQLModel, table=True):
     seen_at: float | None = None  # in a listing, last
     ready_at: float | None = None
     gone_at: float | None = None
+
+    def spent_by(self, now: float) -> float:
+        return self.spent + self.rate * max(0, now - self.metered_at) / 3600
 
 
 class Attempt(SQLModel, table=True):

@@ -71,6 +71,12 @@ def test_commands_see_the_images_env_and_setups_exports(user, cloud, image):
     assert slow["error"] == "hit its timeout of 2s"
 
 
+def test_an_image_with_no_sshd_gets_one(user, cloud):
+    paid_grid(user, pods={"image": "no-sshd"})
+    user.submit()
+    assert user.scores() == [2, 4] and len(cloud.ours) == 1
+
+
 def test_nothing_is_rented_without_consent_a_key_or_a_budget(user, cloud):
     paid_grid(user)
     refused = user("submit", "grid.yaml", code=2)

@@ -258,7 +258,7 @@ class SimLink:
     async def send(self, orders):
         def obey(pod):
             if orders.timers:
-                pod.starting = False
+                pod.restarting = False
                 pod.timers = tuple(pod.clock + math.floor(seconds) for seconds in orders.timers)
             for step in orders.forget:
                 self._cloud.history.check_forget(pod, step)

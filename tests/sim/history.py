@@ -1,7 +1,6 @@
 """One history: the real daemon, planner and store against a fake cloud, with the promises checked throughout."""
 
 import json
-import math
 import random
 import shutil
 import sqlite3
@@ -293,11 +292,9 @@ class History:
 
     def _check_end(self):
         require(not self.cloud.live, "promise 2: the run has ended, and a pod still bills")
-        shares = dict(self.query("select name, share from pod"))
-        owed = sum(
-            min(pod.cost - pod.storage - pod.rescue, shares[pod.name] if pod.excused else math.inf)
-            for pod in self.cloud.ours
-        )
+        # Under a budget of only minutes, a pod can't keep back enough to be started again.
+        small = {name for (name,) in self.query("select name from pod where margin < 45")}
+        owed = sum(pod.cost - pod.storage - pod.unguarded - pod.rescue * (pod.name in small) for pod in self.cloud.ours)
         require(owed <= self.spec.budget + 1e-9, f"promise 5: {self.ledger:.4f} of {self.spec.budget:.4f} spent")
         for cell, folder, metrics in self.query("select id, folder, metrics from cell where state = 'done'"):
             require(self._stored(folder) == self._verified[cell], "promise 3: a verified result changed")

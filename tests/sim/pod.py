@@ -18,8 +18,10 @@ class SimPod:
     def __init__(self, cloud, pod_id, name, rate, now, order=None):
         self.cloud, self.id, self.name, self.rate, self.order = cloud, pod_id, name, rate, order
         self.created = self.clock = self.ran_from = now
-        self.status, self.cost, self.storage = "running", 0.0, 0.0
-        self.starting, self.excused, self.rescue, self.ran_until = True, False, 0.0, now
+        self.status, self.ran_until = "running", now
+        # The whole bill, and the parts of it that docs/promises.md names as limits.
+        self.cost = self.storage = self.unguarded = self.rescue = 0.0
+        self.restarting = False
         self.up_at = self.dies_at = self.restarts_at = math.inf
         self.listed_at, self.unlisted_at = now, math.inf
         self.deadline = now + order.share if order else math.inf
@@ -75,16 +77,24 @@ class SimPod:
 
     def _bill(self, moment):
         rate = {"running": self.rate, "stopped": self.cloud.storage_rate, "gone": 0}[self.status]
+        dollars = rate * max(0, moment - self.clock) / 3600
+        self.cost += dollars
         if self.status == "stopped":
-            self.storage += rate * max(0, moment - self.clock) / 3600
+            self.storage += dollars
         elif self.status == "running":
             self.ran_until = max(self.clock, moment)
-            self.rescue += rate * max(0, moment - self.clock) / 3600 * (self.parked_at is not None)
-            # The promise's limit: while the daemon can't act, nothing holds a starting pod to its share.
-            late = min(moment, self.up_at) > self.deadline
-            self.excused |= self.starting and self.cloud.history.out_of_touch() and (late or self.boots > 0)
-        self.cost += rate * max(0, moment - self.clock) / 3600
+            if self.parked_at is None:
+                self.unguarded += rate * self._unguarded_seconds(moment) / 3600
+            elif self.restarting and self.cloud.history.out_of_touch():
+                self.unguarded += dollars
+            else:
+                self.rescue += dollars
         self.clock = max(self.clock, moment)
+
+    def _unguarded_seconds(self, moment):
+        """It is past its time to stop, and neither the daemon nor a watchdog is there to act."""
+        due = self.timers[1] if self.timers else self.deadline
+        return max(0, min(moment, self.up_at + 1) - max(self.clock, due)) * self.cloud.history.out_of_touch()
 
     def _reboot(self, up_at):
         self.boots += 1
@@ -98,6 +108,7 @@ class SimPod:
 
     def resume(self, boot_seconds):
         self.status, self.up_at, self.ran_from = "running", self.clock + boot_seconds, self.clock
+        self.restarting = True
         lease_ends, share_ends = self.timers or (0, self.deadline)
         self.timers = (lease_ends, max(share_ends, self.up_at + self.order.grace))
 

@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import fields
+from statistics import median
+from typing import NamedTuple
 
 import anyio
 
@@ -42,14 +44,16 @@ _MISHAPS = (
 )
 
 
-def draw(history):
+def draw(history, seed):
     """Each history has only some kinds of fault, so that rare pairs are not drowned by the rest."""
     random = history.random
     for field in fields(Faults):
         setattr(history.faults, field.name, getattr(_WORST, field.name) * random.random() * (random.random() < 0.45))
     odd = random.choice([0, 0, 0.2])
+    # Long enough that a budget which binds still leaves each pod its full margins.
+    stretch = 25 if seed % 16 == 7 else 1
     cells = [
-        (random.uniform(5, 120), random.choice(_KINDS) if random.random() < odd else "good")
+        (stretch * random.uniform(5, 120), random.choice(_KINDS) if random.random() < odd else "good")
         for _ in range(random.randint(1, 9))
     ]
     needed = (sum(seconds for seconds, _ in cells) + 150) * PRICE / 3600
@@ -63,7 +67,10 @@ def draw(history):
         retries=random.randint(0, 2),
     )
     history.cloud.stock, history.cloud.bills = random.randint(1, 4), random.random() < 0.7
-    return [(random.uniform(0, 130), random.choice(_MISHAPS), random.random()) for _ in range(random.randint(0, 3))]
+    return [
+        (stretch * random.uniform(0, 130), random.choice(_MISHAPS), random.random())
+        for _ in range(random.randint(0, 3))
+    ]
 
 
 async def _befall(history, mishaps):
@@ -97,17 +104,24 @@ async def _befall(history, mishaps):
             history.faults.crash = crash
 
 
+class Ending(NamedTuple):
+    state: str
+    crashes: int = 0
+    trace: tuple = ()  # equal for equal seeds
+    over: float = 0  # the seconds of one pod by which the whole bill passed the budget
+
+
 def play(seed, tell=False):
-    """Returns how the run ended, and a trace that is equal for equal seeds."""
     with new_history(seed) as history:
-        mishaps = draw(history)
+        mishaps = draw(history, seed)
         try:
             history.play(lambda: _befall(history, mishaps))
             _check_progress(history, mishaps)
         finally:
             if tell:
                 _tell(history, mishaps)
-        return history.state, history.crashes, [*history.trace, history.events]
+        over = max(0, history.ledger - history.spec.budget) * 3600 / PRICE
+        return Ending(history.state, history.crashes, (*history.trace, history.events), over)
 
 
 def _check_progress(history, mishaps):
@@ -117,9 +131,10 @@ def _check_progress(history, mishaps):
     easy &= all(kind == "good" for _, kind in history.cells.values()) and history.spec.budget > 20 * history.ledger
     if easy and not any(mishap == "cancel" for _, mishap, _ in mishaps):
         require(history.state == "done", f"a grid that could finish ended as {history.state}")
-    require(
-        history.spend >= 0.98 * history.ledger - 0.01, f"spend is {history.spend:.3f}, the bill {history.ledger:.3f}"
-    )
+    # Only the provider's bill, which may be missing or late, can tell what a pod cost that nobody could see.
+    known = {name for (name,) in history.query("select name from pod where provider_id is not null")}
+    seen = sum(pod.cost - pod.unguarded for pod in history.cloud.ours if pod.name in known)
+    require(history.spend >= 0.98 * seen - 0.01, f"spend is {history.spend:.3f}, the bill {history.ledger:.3f}")
 
 
 def _tell(history, mishaps):
@@ -128,29 +143,32 @@ def _tell(history, mishaps):
         print(f"{at - 1_000_000:9.1f} {(pod or '')[-8:]:8} {kind}: {text}")
     for pod in history.cloud.pods[2:]:
         row = history.query("select state, spent, share, margin from pod where name = ?", pod.name)
-        print(pod.name, pod.status, f"cost {pod.cost:.4f}, excused {pod.excused}, parks {pod.can_park}", *row)
+        parts = (f"{part} {getattr(pod, part):.4f}" for part in ("cost", "storage", "unguarded", "rescue"))
+        print(pod.name, pod.status, ", ".join(parts), f"parks {pod.can_park}", *row)
 
 
 def _try(seed):
     try:
-        return seed, *play(seed)[:2]
+        return play(seed)._replace(trace=())
     except (Broken, Exception) as error:
-        return seed, f"FAILED {type(error).__name__}: {error}"[:300], 0
+        return Ending(f"FAILED {type(error).__name__}: {error}"[:300])
 
 
 def main(first, stop=None):
     if stop is None:
-        print(play(first, tell=True)[0])
+        print(play(first, tell=True).state)
         return 0
-    endings, crashes = Counter(), 0
+    endings = []
     with ProcessPoolExecutor() as pool:
-        for seed, state, crashed in pool.map(_try, range(first, stop), chunksize=20):
-            endings[state.split()[0]] += 1
-            crashes += crashed
-            if state.startswith("FAILED"):
-                print(f"seed {seed}: {state}", flush=True)
-    print(f"{stop - first} seeds, {crashes} crashes: {dict(endings)}")
-    return int("FAILED" in endings)
+        for seed, ending in enumerate(pool.map(_try, range(first, stop), chunksize=20), first):
+            endings.append(ending)
+            if ending.state.startswith("FAILED"):
+                print(f"seed {seed}: {ending.state}", flush=True)
+    states = Counter(ending.state.split()[0] for ending in endings)
+    print(f"{len(endings)} seeds, {sum(ending.crashes for ending in endings)} crashes: {dict(states)}")
+    if over := [ending.over for ending in endings if ending.over]:
+        print(f"{len(over)} passed the budget within its stated limits, by a median of {median(over):.0f} s of a pod")
+    return int("FAILED" in states)
 
 
 if __name__ == "__main__":

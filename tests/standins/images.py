@@ -14,6 +14,19 @@ ln -sf "$(command -v dash)" /bin/sh
 """
 # Greets at every login, as many images do.
 CHATTY = "echo 'echo Welcome to the pod' >/root/.bashrc\n"
+# Its package manager has no lists until it is updated, and the first update fails.
+NO_SSHD = """
+mv /usr/sbin/sshd /var/cache/sshd
+cat >/usr/local/bin/apt-get <<'END'
+#!/bin/sh
+case "$*" in
+update*) [ -e /tmp/tried ] && touch /tmp/lists || { touch /tmp/tried; exit 100; } ;;
+install*-y*openssh-server) [ -e /tmp/lists ] && mv /var/cache/sshd /usr/sbin/sshd ;;
+*) exit 100 ;;
+esac
+END
+chmod +x /usr/local/bin/apt-get
+"""
 
 # The watchdog's HTTP client is curl on the stock image, wget on busybox, and Python on dash.
-IMAGES = {"stock": CHATTY, "quiet": "rm -f /root/.bashrc\n", "busybox": BUSYBOX, "dash": DASH}
+IMAGES = {"stock": CHATTY, "quiet": "rm -f /root/.bashrc\n", "busybox": BUSYBOX, "dash": DASH, "no-sshd": NO_SSHD}
