@@ -180,14 +180,14 @@ def fail(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str, folder: s
     if cause == "outage":
         run.tell("warning", f"the service died under {describe(cell.params)}, and is started again", pod)
         lose(run, pod, attempt, error, blamed=True, folder=folder)
+        if cell.state == CellState.FAILED:
+            _add_to_streak(pod, attempt)
         return
     _close(run, pod, attempt, AttemptState.FAILED)
     cell.cost, cell.seconds, cell.folder = cost_of(pod, attempt), attempt.row.seconds, folder
     cell.error, cell.failed_on = mask(error, run.credentials.hidden), pod.name
     cell.failures += 1
-    if cell.key not in pod.row.streak:
-        pod.row.streak, pod.failed = [*pod.row.streak, cell.key], [*pod.failed, attempt.place]
-    pod.failed_probes += attempt.probe
+    _add_to_streak(pod, attempt)
     if cell.failures > run.variants[cell.variant].retries:
         move(cell, CellState.FAILED)
         run.tell("failure", f"{describe(cell.params)} failed: {cell.error}", pod)
@@ -197,6 +197,12 @@ def fail(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str, folder: s
         run.tell("retry", f"{describe(cell.params)} will be tried again: {'; '.join([first, *log[-1:]])}", pod)
     if cause in _BEFORE_THE_CELL:
         _count_against_group(run, pod, attempt, cell.error)
+
+
+def _add_to_streak(pod: LivePod, attempt: LiveAttempt) -> None:
+    if attempt.cell.key not in pod.row.streak:
+        pod.row.streak, pod.failed = [*pod.row.streak, attempt.cell.key], [*pod.failed, attempt.place]
+    pod.failed_probes += attempt.probe
 
 
 def _count_against_group(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str) -> None:

@@ -31,7 +31,12 @@ poke() { for fifo; do if [ -p "$fifo" ]; then echo 1<>"$fifo"; fi; done; }
 
 # With $3, nobody is told until later.
 mark() {
-    echo "$2" >"$data/markers/.$1.$$" && mv -f "$data/markers/.$1.$$" "$data/markers/$1" || return 1
+    if [ -e "$data/markers/$1" ]; then
+        echo "$2" >"$data/markers/.$1.$$" && mv -f "$data/markers/.$1.$$" "$data/markers/$1"
+    else
+        # Readers take a marker with no whole line for none, so the first needs no rename.
+        echo "$2" >"$data/markers/$1"
+    fi || return 1
     [ -n "${3-}" ] || poke "$root"/news.*
 }
 

@@ -139,7 +139,7 @@ verb_loop() {
     rm -rf "$root/hush" "$root"/job/prepared.* "$root"/job/exports.* "$data"/markers/setup "$data"/markers/check "$data"/attempts/setup* "$data"/attempts/check*
     for staged in "$data"/spool/*; do
         step=${staged##*/}
-        if [ ! -f "$data/markers/$step" ] && grep -qs run "$data/claims/$step"; then rm "$data/claims/$step"; fi
+        if [ ! -s "$data/markers/$step" ] && grep -qs run "$data/claims/$step"; then rm "$data/claims/$step"; fi
     done
     exec >"$root/runner.log" 2>&1
 
@@ -182,7 +182,11 @@ stage() {
 
 commit() {
     set -- "$data"/inbox/*
-    [ ! -f "$1" ] || mv -f "$@" "$data/spool/" || exit 1
+    if [ -f "$1" ]; then
+        # One mkdir for the whole slice. Where it fails, the step finds out for itself.
+        (for staged; do shift && set -- "$@" "$data/attempts/${staged##*/}/out"; done && mkdir -p "$@") 2>/dev/null
+        mv -f "$@" "$data/spool/" || exit 1
+    fi
     poke "$root/wake"
 }
 

@@ -126,6 +126,19 @@ launch() {
     exec "$@"
 }
 
+# After a very short command it is enough to look at the few pids that were given out since it began.
+left_nothing() {
+    [ -n "$session" ] && [ $((ended - began)) -lt 20 ] && [ -r /proc/loadavg ] || return 1
+    read -r _ _ _ _ newest </proc/loadavg
+    [ "$newest" -ge "$session" ] && [ $((newest - session)) -lt 100 ] || return 1
+    pid=$session
+    while [ $((pid += 1)) -le "$newest" ]; do
+        if { read -r _ _ _ parent _ <"/proc/$pid/stat"; } 2>/dev/null && [ "$parent" != "$watcher" ]; then return 1; fi
+    done
+    # One of them may have forked and ended meanwhile.
+    read -r _ _ _ _ pid </proc/loadavg && [ "$pid" = "$newest" ]
+}
+
 # Runs the job's script $1 with limit $2, and sets $code, $cause and $ended.
 run_phase() {
     # Through a pipe, because `>/dev/stderr` would empty a file.
@@ -146,7 +159,7 @@ run_phase() {
     if [ "$1 $code $cause" != "setup 0 exit" ]; then
         session
         echo >"$folder.over"
-        end_family "$tag" "$session" "$log" "$pipe"
+        left_nothing || end_family "$tag" "$session" "$log" "$pipe"
         [ "$cause" = exit ] || kill "$scribe" 2>/dev/null
         wait "$scribe"
     fi
@@ -191,7 +204,7 @@ get_ready() {
     return 1
 }
 
-mkdir -p "$folder/out" || exit 1
+[ -d "$folder/out" ] || mkdir -p "$folder/out" || exit 1
 [ -p "$pipe" ] || mkfifo "$pipe" || exit 1
 clock
 began=$now prepared='' lead=0 hushed=''

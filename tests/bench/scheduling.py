@@ -223,10 +223,17 @@ def wall_time(seeds=30, workloads=WORKLOADS):
                 )
 
 
+def _eta_line(case, found):
+    errors, held = zip(*found, strict=True)
+    return f"{case}: ETA error {median(errors):.1%}, interval holds {mean(held):.0%}"
+
+
 def eta(seeds=30, workloads=WORKLOADS):
     with ProcessPoolExecutor() as pool:
-        for workload, rough, bars in itertools.product(workloads, (False, True), (False, True)):
-            found = pool.map(_eta, [(workload, seed, "10x off", rough, bars) for seed in range(seeds)])
-            errors, held = zip(*itertools.chain(*found), strict=True)
-            case = workload + ", rough" * rough + ", with progress bars" * bars
-            yield f"{case}: ETA error {median(errors):.1%}, interval holds {mean(held):.0%}"
+        for rough, bars in itertools.product((False, True), (False, True)):
+            case, pooled = ", rough" * rough + ", with progress bars" * bars, []
+            for workload in workloads:
+                trials = pool.map(_eta, [(workload, seed, "10x off", rough, bars) for seed in range(seeds)])
+                pooled += (found := list(itertools.chain(*trials)))
+                yield _eta_line(workload + case, found)
+            yield _eta_line(f"all three{case}", pooled)

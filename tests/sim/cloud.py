@@ -97,6 +97,8 @@ class Cloud:
         self.runs.append((cell, pod, output))
         if kind == "fails at once":
             return Outcome(0.001, code=1)
+        if kind == "kills its service":
+            return Outcome(seconds / 10, code=1, cause="outage")
         if pod.breaks_cells or kind == "fails" or (kind == "flaky" and variables["FLEETD_ATTEMPT"] == "1"):
             return Outcome(seconds / 10, output, code=1)
         return Outcome(seconds, None if kind == "writes nothing" else output, kills_pod=kind == "poison")

@@ -12,6 +12,7 @@ class Outcome:
     output: bytes | None = None
     code: int = 0
     kills_pod: bool = False
+    cause: str = "exit"
 
 
 class SimPod:
@@ -121,7 +122,8 @@ class SimPod:
         if self.outcomes[step].kills_pod:
             self.end()
             return
-        self.markers[step] = Marker(self.markers[step].began, self.clock, self.outcomes[step].code)
+        outcome = self.outcomes[step]
+        self.markers[step] = Marker(self.markers[step].began, self.clock, outcome.code, outcome.cause)
         if step == "setup" and self.markers[step].passed:
             self._begin("check", Outcome(0.1))
         self.take_next()

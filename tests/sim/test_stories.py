@@ -190,12 +190,13 @@ def test_a_host_that_fails_every_cell_is_replaced_and_its_attempts_refunded(h):
     assert h.state == "done" and "in a row failed" in h.events
 
 
-@pytest.mark.parametrize("flaw", ["setup", "fails", "writes nothing"])
+@pytest.mark.parametrize("flaw", ["setup", "fails", "writes nothing", "kills its service"])
 def test_a_grid_that_cannot_work_costs_two_pods(h, flaw):
     h.grid([(30, flaw)] * 40, max_pods=8)
     h.cloud.setup = Outcome(5, code=int(flaw == "setup"))
     h.play()
     assert (h.state, len(h.cloud.ours), h.count("done")) == ("failed", 2, 0)
+    assert len(h.cloud.runs) < 2 * len(h.cells)
 
 
 def test_bad_cells_fail_and_the_rest_go_on(h):
