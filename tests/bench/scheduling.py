@@ -109,10 +109,8 @@ class Trial:
         if queue.is_stale(self.now, self.now):
             queue.refit([view.timing for view in map(self._view, self.pods.values()) if view.timing], self.now)
         views, boot = list(map(self._view, self.pods.values())), BOOT if self.now >= BOOT else None
-        return Snapshot(
-            self.spec,
-            [Pool(0, self.spec, queue.lineup(0), queue.fit, views, self.past, [OFFER], True, self.finished, boot)],
-        )
+        known = {"shopped": True, "may_rent": True, "finished": self.finished, "boot": boot}
+        return Snapshot(self.spec, [Pool(0, self.spec, queue.lineup(0), queue.fit, views, self.past, [OFFER], **known)])
 
     def _start(self, pod, delay):
         if pod.waiting and not pod.running:

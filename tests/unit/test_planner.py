@@ -14,6 +14,7 @@ from fleetd.planner.queue import Queue
 from fleetd.shared.offers import Offer
 from fleetd.shared.spec import CellSpec, Past, ProviderSettings, Recipe, RunSpec
 from fleetd.shared.states import PodState
+from tests.bench.scheduling import Trial
 
 A40, H100 = Offer("a", "A40", 1, 48, 1.0), Offer("h", "H100", 1, 80, 3.0)
 SPEC = RunSpec(
@@ -141,3 +142,8 @@ def test_a_cells_own_progress_file_goes_before_any_bar():
     for text, elapsed in (("0/50\t", 20), ("0/50\t10/50\t", 30)):
         throughput.note(progress.read(text, bar("x", 9, 10, "00:09")), elapsed, 0)
     assert (throughput.expected(30), throughput.fraction, throughput.expected(71)) == (70, 0.2, None)
+
+
+def test_an_uneven_grid_on_paper_ends_sooner_than_any_simple_policy():
+    trial = Trial("long-context", 0, "none").run()
+    assert trial.now / trial.bound < min(trial.baselines())
