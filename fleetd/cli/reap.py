@@ -17,8 +17,16 @@ class _Providers:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._keyless: dict[str, str] = {}
+        self._problems: list[str] = []
         accounts = []
-        for settings in load_config(client.home.config).providers.values():
+        try:
+            providers = load_config(client.home.config).providers
+        except UserError as error:
+            # Live runs have their own settings and keys saved.
+            if not any(client.home.folder("credentials").iterdir()):
+                raise
+            providers, self._problems = {}, [f"{error}\nOnly the providers of live runs were asked."]
+        for settings in providers.values():
             if settings.key_variable and not os.environ.get(settings.key_variable, "").strip():
                 self._keyless[settings.name] = settings.key_variable
             else:
@@ -34,6 +42,7 @@ class _Providers:
             say(f"{trouble}\nGoing on without it.")
             self._client.do_without()
             reply = self._client.call("survey", peek=peek, **self.access)
+        reply["problems"] += self._problems
         reply["unasked"] = [
             f"{name} was not asked, because {variable} is not set."
             for name, variable in self._keyless.items()
@@ -82,10 +91,14 @@ def pods(as_json: bool) -> int:
     return int(bool(survey["problems"]))
 
 
-def _named(word: str, everything: Sequence[Json], *, any_home: bool) -> Json:
-    matches = [pod for pod in everything if word in (pod["name"], pod["id"], pod["name"].rpartition("-")[2])]
+def _named(word: str, survey: Json, *, any_home: bool) -> Json:
+    pods: list[Json] = survey["pods"]
+    matches = [pod for pod in pods if word in (pod["name"], pod["id"], pod["name"].rpartition("-")[2])]
+    if not matches and survey["problems"]:
+        raise DaemonTrouble(f'can\'t tell whether "{word}" is billing: {"; ".join(survey["problems"])}')
     if not matches:
-        raise UserError(f'fleetd has no pod called "{word}", and it touches no other. `fleetd pods` lists its own.')
+        advice = " ".join(survey["unasked"]) or "`fleetd pods` lists its own."
+        raise UserError(f'fleetd has no pod called "{word}", and it touches no other. {advice}')
     if matches[0]["kind"] == "other home" and not any_home:
         raise UserError(f"{matches[0]['name']} belongs to another home. Add --any-home to reap it from here.")
     return matches[0]
@@ -97,7 +110,7 @@ def reap(words: Sequence[str], *, everything: bool, any_home: bool, force: bool,
         survey = providers.survey(peek=True)
         cancel = survey["live"] if (everything or any_home) and not words else []
         kinds = {"finished", "orphan", *["working"] * (everything or any_home), *["other home"] * any_home}
-        chosen = [_named(word, survey["pods"], any_home=any_home) for word in words]
+        chosen = [_named(word, survey, any_home=any_home) for word in words]
         chosen = chosen or [pod for pod in survey["pods"] if pod["kind"] in kinds]
         if chosen:
             show(_table(chosen))
@@ -125,4 +138,4 @@ def reap(words: Sequence[str], *, everything: bool, any_home: bool, force: bool,
         hints = sorted({flags[pod["kind"]] for pod in spared if pod["kind"] in flags})
         say(f"Left alone{' (see ' + ' and '.join(hints) + ')' if hints else ''}:\n{_table(spared)}")
     _verdict(survey)
-    return int(bool(left or survey["problems"]))
+    return int(bool(left or survey["problems"] or (any_home and survey["unasked"])))

@@ -27,7 +27,7 @@ def _pid_or_lock(home: Home) -> int | IO[bytes]:
         with suppress(NoDaemon):
             return int(post(home, "pid", {})[1])
         time.sleep(_POLL_SECONDS)
-    raise UserError(f"another fleetd command holds {home.lock}. Try again when it has finished.")
+    raise DaemonTrouble(f"another fleetd command holds {home.lock}. Try again when it has finished.")
 
 
 def serve(lock_fd: int | None) -> int:
@@ -81,6 +81,8 @@ def end_daemon(home: Home) -> None:
 
 
 def stop(*, yes: bool) -> int:
+    from fleetd.daemon.vault import Vault
+
     home, live = Home.locate(), []
     if not isinstance(holder := _pid_or_lock(home), int):
         holder.close()
@@ -96,13 +98,17 @@ def stop(*, yes: bool) -> int:
         say(f"{run['name']} (run {run['run']}) is live, with {count(run['pods']['live'], 'pod')}{rate}.")
         for pod in run["pods"]["each"] if run in billing else ():
             say(f"  {pod['name']}  {pod['state']}  {dollars(pod['rate'])}/h")
-    if billing and isinstance(holder, int):
+    # A run's key is kept until its last pod is gone.
+    unknown = {run for run, kept in Vault(home).everything().items() if kept.key} - {run["run"] for run in live}
+    if unknown:
+        say(f"Pods of run {', '.join(sorted(unknown))} may be billing; `fleetd pods` asks the provider.")
+    if (billing or unknown) and isinstance(holder, int):
         confirm("Stop the daemon, and leave those pods billing?", yes=yes, refusal="the daemon goes on")
     home.stopped.touch()
     end_daemon(home)
     say("The daemon has stopped." if isinstance(holder, int) else "No daemon was running.")
     if live:
         say("Pods go on through their slices. `fleetd wait` takes the runs up again; `fleetd reap --all` ends them.")
-    else:
+    elif not unknown:
         say("No run is live, and nothing is billing for one.")
-    return int(bool(billing))
+    return int(bool(billing or unknown))

@@ -59,7 +59,7 @@ class Lister:
 
     def _interval(self) -> float:
         pods = (pod for run in self._runs() for pod in run.pods.values())
-        calm = all(pod.link or (pod.state == PodState.PARKED and pod.note) for pod in pods)
+        calm = all(pod.link or (pod.state == PodState.PARKED and pod.note and not pod.starting_until) for pod in pods)
         return _CALM_SECONDS if calm else _BUSY_SECONDS
 
     async def _list(self, began: float) -> None:

@@ -1,7 +1,6 @@
 """What is billing, by the providers' word, and cleaning it up by hand."""
 
 from collections.abc import Collection, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,19 +11,17 @@ from fleetd.daemon.account import Account
 from fleetd.daemon.fleet import Fleet
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.run import LiveRun
+from fleetd.daemon.salvage import Salvage, greet
 from fleetd.daemon.views import Json
-from fleetd.results.unpack import unpack
-from fleetd.shared.errors import BadCopy, CommandFailed, DiskFull, LinkDown, ProviderError
-from fleetd.shared.files import fsync_tree
-from fleetd.shared.link import PREPARATION, Hello, Orders, Report
+from fleetd.shared.errors import BadKey, CommandFailed, DiskFull, LinkDown, ProviderError
 from fleetd.shared.offers import Listed, Status, home_of
 from fleetd.shared.states import STARTING, AttemptState, PodState
 from fleetd.shared.tasks import Backoff, task_group
 from fleetd.shared.text import count
 
-_PEEK_SECONDS = 8
 _DRAIN_SECONDS = {False: 20, True: 5}  # without a link, before a pod counts as one that can't be drained
-_PARKED_SECONDS = {False: 120, True: 30}
+_START_SECONDS = 600  # for a parked pod with no row to tell its boot_timeout
+_FORCED_START_SECONDS = 60
 _TERMINATE_SECONDS = 60
 _POLL_SECONDS = 0.1
 
@@ -42,11 +39,6 @@ class Found:
     idle: bool = False
 
 
-def _ended(report: Report) -> list[str]:
-    ended = (step for step, marker in report.markers.items() if marker.ended is not None)
-    return [step for step in ended if step not in PREPARATION]
-
-
 class Reaper:
     def __init__(self, fleet: Fleet, accounts: Sequence[Account]) -> None:
         self._fleet, self._world = fleet, fleet.world
@@ -54,11 +46,10 @@ class Reaper:
 
     async def survey(self, *, peek: bool) -> tuple[list[Found], list[str]]:
         """The pods, and why any provider gave no answer."""
-        now = self._world.now()
-        self._accounts = [self._fleet.account(account.settings, account.key) for account in self._accounts]
-        async with task_group() as tasks:
-            for account in self._accounts:
-                tasks.start_soon(account.list_since, now)
+        await self._list()
+        if any(pod.absences and not pod.vanished for run in self._fleet.runs.values() for pod in run.pods.values()):
+            # It takes two listings to see a pod gone.
+            await self._list()
         found: dict[str, Found] = {}
         for run in self._fleet.runs.values():
             for pod in run.pods.values():
@@ -75,14 +66,22 @@ class Reaper:
         # A key that no longer works is no problem once another serves the same provider.
         heard = {account.settings for account in self._accounts if account.healthy}
         busy = {run.account for run in self._fleet.runs.values()}
-        deaf = [each for each in self._accounts if each.error and (each in busy or each.settings not in heard)]
+        replaced = [each for each in self._accounts if isinstance(each.error, BadKey) and each.settings in heard]
+        deaf = [each for each in self._accounts if each.error and (each in busy or each not in replaced)]
         return list(found.values()), list(dict.fromkeys(str(account.error) for account in deaf))
+
+    async def _list(self) -> None:
+        now = self._world.now()
+        self._accounts = [self._fleet.account(account.settings, account.key) for account in self._accounts]
+        async with task_group() as tasks:
+            for account in self._accounts:
+                tasks.start_soon(account.list_since, now)
 
     async def _inspect(self, found: Found, *, peek: bool) -> None:
         run, pod = found.run, found.pod
-        hello = await self._peek(found) if peek and not (pod and pod.supervised) else None
+        hello = await greet(self._world, found.listed) if peek and not (pod and pod.supervised) else None
         if not (run and pod):
-            found.unfetched = len(_ended(hello.report)) if hello else None
+            found.unfetched = len(hello.report.ended) if hello else None
             found.idle = bool(hello and all(marker.ended is not None for marker in hello.report.markers.values()))
             return
         if hello and hello.nonce == pod.row.nonce and attempts.absorb(run, pod, hello.report):
@@ -92,13 +91,6 @@ class Reaper:
             found.unfetched = ended
         # With no daemon, nobody will give more work to a pod that has run out.
         found.idle = self._fleet.passive and ended == len(pod.attempts)
-
-    async def _peek(self, found: Found) -> Hello | None:
-        if found.listed and found.listed.address:
-            with suppress(LinkDown, CommandFailed), anyio.move_on_after(_PEEK_SECONDS):
-                async with self._world.dial(found.listed.address) as link:
-                    return await link.hello()
-        return None
 
     def describe(self, found: Found) -> Json:
         run, pod, listed = found.run, found.pod, found.listed
@@ -151,9 +143,9 @@ class Reaper:
         self._fleet.supervise(run, pod)
         waited, note = 0.0, None
         while pod.state not in (PodState.TERMINATING, PodState.GONE):
-            patience = _PARKED_SECONDS if pod.state == PodState.PARKED or pod.row.rescued else _DRAIN_SECONDS
-            refused = pod.state == PodState.PARKED and pod.note
-            if waited > (_DRAIN_SECONDS if refused else patience)[force]:
+            starting = not pod.note if pod.state == PodState.PARKED else pod.row.rescued
+            to_start = _FORCED_START_SECONDS if force else pod.pool.spec.boot_timeout
+            if waited > (to_start if starting else _DRAIN_SECONDS[force]):
                 why = run.disk_full or pod.note or "it does not answer"
                 if not force:
                     return f"it can't be drained ({why}). --force terminates it and gives up its results"
@@ -171,9 +163,12 @@ class Reaper:
 
     async def _reap_stray(self, found: Found, *, force: bool) -> str | None:
         assert found.listed
+        note = None
         try:
             # A pod whose row is closed has been drained already.
-            note = None if self._fleet.store.pod(found.name) else await self._salvage(found.account, found.listed)
+            if not self._fleet.store.pod(found.name):
+                to_start = _FORCED_START_SECONDS if force else _START_SECONDS
+                note = await Salvage(self._fleet, found.account, found.listed).save(to_start)
         except (LinkDown, CommandFailed, DiskFull, ProviderError) as error:
             if not force:
                 return f"it can't be drained ({error}). --force terminates it and gives up any results on it"
@@ -191,34 +186,3 @@ class Reaper:
                     return note
                 await anyio.sleep(pauses.next())
         return problem
-
-    async def _wake(self, account: Account, listed: Listed) -> Listed:
-        await account.provider.resume(listed.id)
-        with anyio.move_on_after(_PARKED_SECONDS[False]):
-            while not await self._peek(Found(account, listed.name, listed)):
-                await anyio.sleep(1)
-                account = self._fleet.account(account.settings, account.key)
-                await account.list_since(self._world.now())
-                listed = next((each for each in account.listing if each.id == listed.id), listed)
-        return listed
-
-    async def _salvage(self, account: Account, listed: Listed) -> str | None:
-        """With no row to say which cells they are, a stray's results are kept as they come."""
-        if listed.login_key not in (None, self._world.public_key):
-            raise LinkDown("it accepts only the SSH key of the home that rented it")
-        if listed.status == Status.STOPPED:
-            listed = await self._wake(account, listed)
-        if not listed.address:
-            raise LinkDown("it has no SSH address")
-        folder = self._world.home.folder("salvaged") / listed.name
-        hidden = [text for credentials in self._fleet.vault.everything().values() for text in credentials.hidden]
-        async with self._world.dial(listed.address) as link:
-            await link.hello()
-            report = await link.send(Orders(halt=True))
-            if not (steps := [step for step in _ended(report) if report.markers[step].cause != "halt"]):
-                return None
-            copies, sums = await link.fetch(steps, partial(unpack, folder, steps, hidden))
-        if any(copy.digests != sums.get(step) for step, copy in copies.items()):
-            raise BadCopy("the checksums do not match")
-        await self._world.offload(partial(fsync_tree, folder))
-        return f"{count(len(steps), 'result')} saved in {folder}"

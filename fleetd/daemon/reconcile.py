@@ -73,7 +73,7 @@ def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
         storage = f"; its disk costs {dollars(listed.rate)}/h" if listed.rate else ""
         run.move(pod, PodState.PARKED, f"found stopped{storage}")
     set_rate(row, listed.rate, now)
-    pod.heard_at, pod.unwatched = now, False
+    pod.heard_at, pod.unwatched, pod.starting_until = now, False, 0
     pod.bell.ring()
 
 

@@ -36,11 +36,6 @@ _BLACKOUT_PATIENCE = 4  # when every pod falls silent together, it is more likel
 _FORECAST_SECONDS = 0.5
 
 
-def _held(gone: Pod) -> float:
-    """What a pod has taken of the budget."""
-    return gone.spent if gone.provider_id else max(gone.spent, gone.unproven)
-
-
 class LiveRun:
     def __init__(self, world: World, store: Store, row: Run, credentials: Credentials, account: Account) -> None:
         self.world, self.store, self.row, self.id = world, store, row, row.id
@@ -58,7 +53,8 @@ class LiveRun:
         self.awake_since = self._ticked_at = world.now()
         self.pods: dict[str, LivePod] = {}
         self.gone: list[Pod] = []
-        self._spent_on_gone = self._held_for_gone = 0.0
+        self._spent_on_gone = self._held_back = 0.0
+        self._warnings: set[str] = set()
         self._forecast: tuple[float, Forecast | None] = (-1, None)
         self._load()
 
@@ -96,7 +92,9 @@ class LiveRun:
     def _count_gone(self, row: Pod) -> None:
         self.gone.append(row)
         self._spent_on_gone += row.spent
-        self._held_for_gone += _held(row)
+        if row.provider_id is None:
+            # One window only: an API that fails for an hour must not use up the budget.
+            self._held_back = max(self._held_back, row.unproven)
         if row.round == self.row.round and (row.fault or row.streak):
             self.pools[row.pool].past.append(PastPod(row.offer["key"], row.location, row.fault))
 
@@ -128,6 +126,11 @@ class LiveRun:
         text, name = mask(text, self.credentials.hidden), pod.name if pod else None
         self.store.add(Event(run_id=self.id, at=self.world.now(), kind=kind, pod=name, text=text))
         log.info(kind, run=self.id, pod=name, text=text)
+
+    def warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            self.tell("warning", text)
 
     def tick(self) -> float:
         """Bring deadlines up to now, and return now."""
@@ -192,9 +195,8 @@ class LiveRun:
             )
             for pool in self.pools.values()
         ]
-        return Snapshot(
-            self.spec, pools, self.row.created_at, self._held_for_gone, not self.disk_full, in_touch, self.row.ending
-        )
+        taken = self._spent_on_gone + self._held_back
+        return Snapshot(self.spec, pools, self.row.created_at, taken, not self.disk_full, in_touch, self.row.ending)
 
     def forecast(self) -> Forecast | None:
         now = self.tick()
@@ -278,7 +280,6 @@ class LiveRun:
         """Take back a pod that was thought gone, to terminate it."""
         self.gone = [other for other in self.gone if other is not row]
         self._spent_on_gone -= row.spent
-        self._held_for_gone -= _held(row)
         row.gone_at = None
         pod = self._load_pod(row)
         self.move(pod, PodState.TERMINATING, "it turned up in a later listing")

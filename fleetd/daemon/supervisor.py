@@ -39,6 +39,7 @@ class Supervisor:
         self._releases = Backoff(0.5, 30)
         self._failed_releases = 0
         self._asked_for_log = self._refused = False
+        self._started = False  # a start was accepted since it was last up
         self._checked: Doubt | None = None
 
     async def supervise(self) -> None:
@@ -81,6 +82,8 @@ class Supervisor:
             return False
         else:
             observe(run, pod, listed)
+            for note in account.provider.notes if run.spec.provider.paid else ():
+                run.warn_once(note)
         pod.order, pod.settled_at = None, run.world.now() + account.provider.settle
         run.commit()
         account.bell.ring()
@@ -88,7 +91,7 @@ class Supervisor:
 
     async def _attend(self, address: Address) -> None:
         run, pod = self._run, self._pod
-        began, trouble = run.world.now(), None
+        began, trouble, self._started = run.world.now(), None, False
         try:
             with pod.interruptible():
                 async with run.world.dial(address) as link:
@@ -161,19 +164,28 @@ class Supervisor:
         run.commit()
         try:
             await run.account.provider.resume(row.provider_id)
-            pod.starting_until = run.world.now() + run.account.provider.settle * (pod.state == PodState.PARKED)
         except ProviderError as error:
             pod.starting_until = run.world.now() + _LISTING_SECONDS * isinstance(error, Unclear)
             if not isinstance(error, Unclear) and pod.state == PodState.PARKED:
                 row.rate = storage
-            if not self._refused:
-                self._refused = True
-                run.tell("warning", f"it won't start yet, and its results wait on its disk: {error}", pod)
-            run.commit()
-            pod.note = f"it won't start yet: {error}"
+            self._note_refusal(str(error))
+        else:
+            # Starts that come to nothing must not each be charged a whole settling window.
+            window = _LISTING_SECONDS if self._started else run.account.provider.settle
+            pod.starting_until = run.world.now() + window * (pod.state == PodState.PARKED)
+            if self._started and pod.state == PodState.PARKED:
+                self._note_refusal(f"{run.spec.provider.name} accepts the start, and still lists it as stopped")
+            self._started = True
         run.account.bell.ring()
         if pod.state == PodState.PARKED and not pod.vanished:
-            await self._pause(self._resumes.next())
+            await self._pause(max(self._resumes.next(), pod.starting_until - run.world.now()))
+
+    def _note_refusal(self, why: str) -> None:
+        if not self._refused:
+            self._refused = True
+            self._run.tell("warning", f"it won't start yet, and its results wait on its disk: {why}", self._pod)
+        self._run.commit()
+        self._pod.note = f"it won't start yet: {why}"
 
     async def _release(self, pod_id: str) -> None:
         run, pod = self._run, self._pod

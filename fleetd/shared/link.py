@@ -47,6 +47,11 @@ class Report:
     # Only in the reports that come by the clock: a step, the end of its $FLEETD_PROGRESS, and the end of its log.
     progress: tuple[str, str, str] | None = None
 
+    @property
+    def ended(self) -> list[str]:
+        """The attempts that have."""
+        return [step for step, marker in self.markers.items() if marker.ended is not None and step not in PREPARATION]
+
 
 @dataclass(frozen=True)
 class Hello:

@@ -28,3 +28,13 @@ def open_gates(cloud):
         cloud.on_create = open_gate
         for pod in cloud.ours:
             open_gate(pod)
+
+
+def leave_mid_cell(user, cloud, **keys):
+    """The daemon dies while the one cell runs, and the cell then ends."""
+    paid_grid(user, 1, gated(), **{"limits": {"lease": "3s"}} | keys)
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    user.kill_daemon()
+    open_gates(cloud)
+    return cloud.ours[0]

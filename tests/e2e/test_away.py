@@ -2,15 +2,10 @@
 
 import json
 import random
-import shutil
-import sqlite3
-from contextlib import closing
 
 import pytest
 
-from tests.e2e.paid import COUNTED, gated, open_gates, paid_grid, starts
-from tests.standins.runpod import KEY, Fault
-from tests.user import User
+from tests.e2e.paid import COUNTED, gated, leave_mid_cell, open_gates, paid_grid, starts
 from tests.waiting import wait_for
 
 
@@ -35,16 +30,6 @@ def test_eight_kills_in_one_run(user, cloud):
     assert starts(cloud) == list(range(1, 25))
     assert user.scores() == [2 * n for n in range(1, 25)]
     assert not cloud.live
-
-
-def leave_mid_cell(user, cloud, **keys):
-    """The daemon dies while the one cell runs, and the cell then ends."""
-    paid_grid(user, 1, gated(), **{"limits": {"lease": "3s"}} | keys)
-    user.submit("--detach")
-    user.until(lambda status: status["cells"]["running"])
-    user.kill_daemon()
-    open_gates(cloud)
-    return cloud.ours[0]
 
 
 @pytest.mark.parametrize(("image", "way"), [("stock", "rest"), ("dash", "graphql"), ("busybox", "graphql")])
@@ -100,71 +85,6 @@ def test_a_busy_pod_stops_at_the_end_of_its_share(user, cloud, restarts):
     assert cloud.ledger <= 1.25
 
 
-def test_reap_with_the_daemon_dead_fetches_first_and_rents_nothing(user, cloud):
-    theirs = cloud.add_pod("someone-elses")
-    pod = leave_mid_cell(user, cloud, limits={})
-    wait_for(lambda: [marker for marker in pod.folder.glob("volume/markers/0*") if "exit" in marker.read_text()])
-    del user.env["RUNPOD_API_KEY"]
-    listed = user("reap", "--dry-run").stdout.splitlines()[1].split()
-    assert (listed[0], listed[-3:-1]) == (pod.name, ["$0.45/h", "1"])
-    assert "--yes" in user("reap", code=2).stderr
-    assert cloud.live == [pod]
-    assert "Nothing of fleetd's is billing" in user("reap", "--yes").stderr
-    assert user.daemon_is_down()
-    assert (user.scores(), user.status()["state"], cloud.live, theirs.status) == ([2], "done", [], "RUNNING")
-
-
-def test_bare_reap_spares_working_pods_and_all_cancels(user, cloud):
-    paid_grid(user, 2, gated(after=1), estimate="n")
-    user.submit("--detach")
-    user.until(lambda status: status["cells"]["done"] and status["cells"]["running"])
-    assert "Still billing: 1 pod" in user("reap", "--yes").stderr
-    assert "touches no other" in user("reap", cloud.add_pod("theirs").id, "--yes", code=2).stderr
-    assert "--yes" in user("stop", code=2).stderr
-    assert cloud.live[0].name in user("stop", "--yes", code=1).stderr
-    assert (user.status()["state"], user.daemon_is_down()) == ("running", True)
-    user("reap", "--all", "--yes")
-    assert (user.status()["state"], user.scores(), cloud.live) == ("cancelled", [2, None], [])
-
-
-def test_reap_with_the_database_ruined_saves_what_it_finds(user, cloud):
-    pod = leave_mid_cell(user, cloud, limits={})
-    wait_for(lambda: [marker for marker in pod.folder.glob("volume/markers/0*") if "exit" in marker.read_text()])
-    for file in user.home.path.glob("fleetd.db*"):
-        file.write_bytes(b"not a database" * 1000)
-    assert "1 result saved" in user("reap", "--yes").stderr
-    assert [file.read_text() for file in user.home.path.glob("salvaged/*/*/out/*")] == ['{"score": 2}']
-    assert not cloud.live
-
-
-def test_reap_with_the_home_deleted_needs_force(user, cloud):
-    paid_grid(user, 1, gated())
-    user.submit("--detach")
-    user.until(lambda status: status["cells"]["running"])
-    shutil.rmtree(user.home.path)
-    wait_for(lambda: not user.processes())
-    user.configure()
-    assert "--force" in user("reap", "--yes", code=1).stderr
-    assert cloud.live
-    user("reap", "--yes", "--force")
-    assert not cloud.live
-
-
-def test_reap_from_another_machine(user, cloud, tmp_path):
-    theirs = cloud.add_pod("fleetd-fan-club")
-    pod = leave_mid_cell(user, cloud, limits={})
-    other = User(tmp_path / "other")
-    other.configure(runpod={"api_url": cloud.url})
-    other.env["RUNPOD_API_KEY"] = KEY
-    assert "--any-home" in other("reap", "--yes", "--force").stderr
-    assert cloud.live == [pod]
-    cloud.faults.append(Fault("DELETE .*", 502, "<html>Bad gateway</html>", times=2))
-    other("reap", "--any-home", "--yes", "--force")
-    assert (cloud.live, theirs.status) == ([], "RUNNING")
-    cloud.faults.append(Fault("GET /v2/pods", 200, "<html>Maintenance</html>", times=99))
-    assert "may still be billing" in other("reap", "--any-home", "--yes", code=1).stderr
-
-
 def test_a_new_key_takes_over_from_one_that_expired(user, cloud):
     paid_grid(user, 1, gated())
     user.submit("--detach")
@@ -191,24 +111,3 @@ def test_idle_sleep_is_held_off_while_a_paid_pod_runs(user, cloud, tmp_path):
     open_gates(cloud)
     user("wait")
     wait_for(lambda: not (tmp_path / "held").exists())
-
-
-def test_reap_starts_a_parked_orphan_to_save_its_results(user, cloud):
-    pod = leave_mid_cell(user, cloud)
-    wait_for(lambda: pod.status == "EXITED")
-    for file in user.home.path.glob("fleetd.db*"):
-        file.unlink()
-    del user.env["RUNPOD_API_KEY"]
-    assert "1 result saved" in user("reap", "--yes").stderr
-    assert not cloud.live and KEY.encode() not in user.every_byte()
-
-
-def test_bare_reap_spares_working_pods_when_the_database_is_from_a_newer_version(user, cloud):
-    paid_grid(user, 1, gated())
-    user.submit("--detach")
-    user.until(lambda status: status["cells"]["running"])
-    user.kill_daemon()
-    with closing(sqlite3.connect(user.home.database)) as db, db:
-        db.execute("update alembic_version set version_num = '9999'")
-    assert "--all" in user("reap", "--yes").stderr
-    assert cloud.live

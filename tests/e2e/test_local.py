@@ -10,6 +10,7 @@ import select
 import shutil
 import signal
 import socket
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -273,3 +274,18 @@ def test_a_cancelled_cell_keeps_its_log_and_a_deleted_home_leaves_no_process(use
     wait_for(lambda: "waiting" in user("logs", "n=1").stdout and user.status()["cells"]["running"])
     shutil.rmtree(user.home.path)
     wait_for(lambda: not user.processes())
+
+
+def test_piped_python_prints_at_once_and_a_grep_in_vain_is_the_cells_own_failure(user):
+    waits = f"import os, time\nprint('early')\nwhile not os.path.exists('{user.project}/gate'): time.sleep(0.05)"
+    user.grid(1, f'{sys.executable} -c "{waits}" | cat; grep -c nothing /dev/null', retries=0)
+    user.submit("--detach")
+    wait_for(lambda: "early" in user("logs", "n=1").stdout)
+    (user.project / "gate").touch()
+    user("wait", code=1)
+    assert [(row["attempts"], row["error"].splitlines()[0]) for row in user.results()] == [(1, "exited with status 1")]
+
+
+def test_a_setup_that_crawls_is_ended_at_its_timeout(user):
+    user.grid(1, setup="while sleep 0.1; do echo 1 kB/s; done", pods={"setup_timeout": "1s", "max": 1})
+    assert "its setup hit its timeout of 1s" in user.submit(code=1).stderr

@@ -217,3 +217,11 @@ def test_doctor_proves_a_pod_from_boot_to_terminate(user, cloud):
     assert (len(cloud.ours), cloud.live, cloud.ours[0].ended_by) == (1, [], "account")
     cloud.balance = 0
     assert "FAIL  runpod balance" in user("doctor", code=1).stdout
+
+
+def test_a_rate_limit_right_after_the_create(user, cloud):
+    limit = Fault(".*", 429, times=3, headers={"Retry-After": 1})
+    cloud.on_create = lambda _: cloud.faults.append(limit)
+    paid_grid(user, retries=0)
+    user.submit()
+    assert (limit.times, len(cloud.ours), cloud.live, user.scores()) == (0, 1, [], [2, 4])

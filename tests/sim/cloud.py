@@ -48,6 +48,7 @@ class Cloud:
         self.history, self.faults, self.random = history, history.faults, history.random
         self.pods, self.stock, self.down_until = [], 99, 0.0
         self.funded, self.keys, self.bills = True, {"key"}, True
+        self.ignores_starts = self.creates_fail = False
         self.calls = Counter()
         self.on_create = lambda pod: None
         self.setup = Outcome(10)
@@ -138,7 +139,9 @@ class SimProvider(Provider):
         if pod.status == "stopped":
             return Listed(pod.id, pod.name, Status.STOPPED, self._cloud.storage_rate)
         address = Address(pod.id, port=pod.boots) if pod.up else None
-        return Listed(pod.id, pod.name, Status.UP, pod.rate, address, "A40", "here", pod.created)
+        return Listed(
+            pod.id, pod.name, Status.BROKEN if pod.broken else Status.UP, pod.rate, address, "A40", "here", pod.created
+        )
 
     async def offers(self, needs):
         def look():
@@ -150,6 +153,8 @@ class SimProvider(Provider):
     async def rent(self, order):
         def create():
             cloud.history.check_create(order.name)
+            if cloud.creates_fail:
+                raise Unclear("the cloud answered 500")
             if not cloud.funded:
                 raise NoFunds("the cloud answered 402")
             if len(cloud.live) >= cloud.stock:
@@ -179,7 +184,7 @@ class SimProvider(Provider):
 
     async def resume(self, pod_id):
         def start():
-            if pod.status == "stopped":
+            if pod.status == "stopped" and not self._cloud.ignores_starts:
                 if self._cloud.hit("wont_start"):
                     raise Unavailable("its host has no free GPU")
                 pod.gpus = self._cloud.random.choice([0, 1])
@@ -228,7 +233,7 @@ class SimLink:
     async def hello(self):
         def greet(pod):
             pod.nonce = pod.nonce or f"{pod.id}-{pod.boots}"
-            return Hello(pod.nonce, pod.report(), 50, pod.parked_at and pod.clock - pod.parked_at)
+            return Hello(pod.nonce, pod.report(), pod.free_gb, pod.parked_at and pod.clock - pod.parked_at)
 
         return await self._call(greet)
 

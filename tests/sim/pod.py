@@ -27,6 +27,7 @@ class SimPod:
         self.listed_at, self.unlisted_at = now, math.inf
         self.deadline = now + order.share if order else math.inf
         self.can_park, self.gpus, self.breaks_cells, self.slowness = True, 1, False, 1
+        self.free_gb, self.broken = 50, False
         self.cut_until = self.cut_since = 0.0
         self.boots = 0  # a link does not outlive one
         self.parked_at = None

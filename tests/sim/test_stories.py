@@ -8,6 +8,7 @@ import pytest
 
 from fleetd.daemon.desk import Desk
 from fleetd.results import folder, unpack
+from fleetd.shared.spec import Needs
 from tests.sim.cloud import PRICE
 from tests.sim.pod import Outcome
 
@@ -339,3 +340,47 @@ def test_a_group_of_cells_that_fail_at_once_does_not_end_the_run(h):
     h.grid([*[(100, "fails at once")] * 20, *[10] * 20], max_pods=1)
     h.play()
     assert h.count("done") == 20
+
+
+def test_starts_that_come_to_nothing_are_named_and_not_charged(h):
+    async def script():
+        await h.until(lambda: len(h.cloud.runs) == 2)
+        h.cloud.ignores_starts = True
+        h.nap(3600)
+        await anyio.sleep(3600)
+        before = h.status()["spend"]
+        await anyio.sleep(3600)
+        assert "still lists it as stopped" in h.status()["reason"]
+        assert h.status()["spend"] - before < 0.06 * PRICE
+        h.cloud.ignores_starts = False
+
+    h.grid([100] * 30, max_pods=1, budget=8)
+    h.play(script)
+    assert ran_once(h)
+
+
+def test_an_hour_of_failing_creates_does_not_use_up_the_budget(h):
+    async def script():
+        await anyio.sleep(3600)
+        assert "500" in h.status()["reason"]
+        h.cloud.creates_fail = False
+
+    h.grid([100] * 3, budget=2)
+    h.cloud.creates_fail = True
+    h.play(script)
+    assert ran_once(h)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "said"),
+    [
+        ({"free_gb": 0.1}, "its disk is full"),
+        ({"broken": True, "up_at": math.inf}, "failed to start"),
+        ({"rate": 2 * PRICE}, "over max_price"),
+    ],
+)
+def test_a_flawed_pod_is_replaced_before_it_gets_a_cell(h, flaw, said):
+    h.grid([30], needs=Needs(max_price=PRICE))
+    h.cloud.on_create = lambda pod: len(h.cloud.pods) == 3 and vars(pod).update(flaw)
+    h.play()
+    assert ran_once(h) and said in h.events and h.cloud.runs[0][1] is h.cloud.ours[1]

@@ -27,6 +27,23 @@ esac
 END
 chmod +x /usr/local/bin/apt-get
 """
+# Its first archive is cut short, and its second takes seven seconds.
+SLOW_TAR = """
+cat >/usr/local/bin/tar <<'END'
+#!/bin/sh
+if [ "$1" = -cf ] && mkdir /tmp/cut; then /bin/tar "$@" | head -c 700; exit; fi
+[ "$1" != -cf ] || sleep 7
+exec /bin/tar "$@"
+END
+chmod +x /usr/local/bin/tar
+"""
 
 # The watchdog's HTTP client is curl on the stock image, wget on busybox, and Python on dash.
-IMAGES = {"stock": CHATTY, "quiet": "rm -f /root/.bashrc\n", "busybox": BUSYBOX, "dash": DASH, "no-sshd": NO_SSHD}
+IMAGES = {
+    "stock": CHATTY,
+    "quiet": "rm -f /root/.bashrc\n",
+    "busybox": BUSYBOX,
+    "dash": DASH,
+    "no-sshd": NO_SSHD,
+    "slow-tar": SLOW_TAR,
+}

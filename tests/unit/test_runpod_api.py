@@ -85,6 +85,7 @@ async def test_a_broken_listing_is_never_an_empty_one(provider, api, status, bod
         (402, None, NoFunds),
         (400, problem(400, "There are no longer any instances available")[1], SoldOut),
         (400, problem(400, "No capacity for the requested GPU")[1], SoldOut),
+        (400, problem(400, "No instances with the requested amount of GPUs")[1], SoldOut),
         (400, problem(400, "disk must be at least 5")[1], Refused),
         (404, problem(404, "registry not found")[1], Refused),
         (422, None, Refused),
@@ -125,3 +126,21 @@ async def test_it_goes_on_without_a_mount_and_trusts_no_provider_timer(provider,
     await rent(provider)
     env = api.ours[0].body["env"]
     assert (env["FLEETD_CAN_PARK"], int(env["FLEETD_DEADLINE"])) == ("0", pytest.approx(time.time() + 3600, abs=60))
+    assert "can't park" in provider.notes[0]
+
+
+async def test_a_start_that_conflicts_counts_only_if_the_pod_is_up(provider, api):
+    pod = await rent(provider)
+    await provider.resume(pod.id)
+    api.ours[0].halt("EXITED")
+    api.faults.append(Fault("POST .*/action", 409))
+    with pytest.raises(Unavailable):
+        await provider.resume(pod.id)
+
+
+async def test_a_pod_whose_own_page_fails_is_gone_only_once_it_was_deleted(provider, api):
+    pod = await rent(provider)
+    api.faults += [Fault("GET /v2/pods", 200, {"pods": []}), Fault("GET /v2/pods/.+", 500, times=9)]
+    assert [(each.id, each.status) for each in await provider.pods([pod.id])] == [(pod.id, "unknown")]
+    await provider.release(pod.id)
+    assert await provider.pods([pod.id]) == []

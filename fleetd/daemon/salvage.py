@@ -1,0 +1,79 @@
+"""Saves the results of a pod that has no row. With nothing to say which cells they are, they are kept as they come."""
+
+from contextlib import suppress
+from functools import partial
+
+import anyio
+
+from fleetd.daemon.account import Account
+from fleetd.daemon.fleet import Fleet
+from fleetd.daemon.world import World
+from fleetd.results.unpack import unpack
+from fleetd.shared.errors import BadCopy, CommandFailed, LinkDown
+from fleetd.shared.files import fsync_tree
+from fleetd.shared.link import Hello, Link, Orders
+from fleetd.shared.offers import Address, Listed, Status
+from fleetd.shared.tasks import task_group
+from fleetd.shared.text import count
+
+_GREETING_SECONDS = 8
+_TRIES = 3
+_HOLD_SECONDS = 120  # for which the watchdog is held off at a time
+
+
+async def greet(world: World, listed: Listed | None) -> Hello | None:
+    if listed and listed.address:
+        with suppress(LinkDown, CommandFailed), anyio.move_on_after(_GREETING_SECONDS):
+            async with world.dial(listed.address) as link:
+                return await link.hello()
+    return None
+
+
+async def _hold(link: Link) -> None:
+    while True:
+        await link.send(Orders(timers=(_HOLD_SECONDS, _HOLD_SECONDS)))
+        await anyio.sleep(_HOLD_SECONDS / 4)
+
+
+class Salvage:
+    def __init__(self, fleet: Fleet, account: Account, listed: Listed) -> None:
+        self._fleet, self._world, self._account, self._listed = fleet, fleet.world, account, listed
+
+    async def save(self, to_start: float) -> str | None:
+        """Says what was saved. A parked pod gets `to_start` seconds to answer."""
+        if self._listed.login_key not in (None, self._world.public_key):
+            raise LinkDown("it accepts only the SSH key of the home that rented it")
+        if self._listed.status == Status.STOPPED:
+            with anyio.move_on_after(to_start):
+                await self._wake()
+        if not (address := self._listed.address):
+            raise LinkDown("it has no SSH address")
+        for _ in range(_TRIES - 1):
+            with suppress(LinkDown, BadCopy):
+                return await self._fetch(address)
+        return await self._fetch(address)
+
+    async def _wake(self) -> None:
+        await self._account.provider.resume(self._listed.id)
+        while not await greet(self._world, self._listed):
+            await anyio.sleep(1)
+            account = self._fleet.account(self._account.settings, self._account.key)
+            await account.list_since(self._world.now())
+            self._listed = next((each for each in account.listing if each.id == self._listed.id), self._listed)
+
+    async def _fetch(self, address: Address) -> str | None:
+        folder = self._world.home.folder("salvaged") / self._listed.name
+        hidden = [text for credentials in self._fleet.vault.everything().values() for text in credentials.hidden]
+        async with self._world.dial(address) as link, task_group() as tasks:
+            await link.hello()
+            tasks.start_soon(_hold, link)
+            report = await link.send(Orders(halt=True))
+            if steps := [step for step in report.ended if report.markers[step].cause != "halt"]:
+                copies, sums = await link.fetch(steps, partial(unpack, folder, steps, hidden))
+            tasks.cancel_scope.cancel()
+        if not steps:
+            return None
+        if any(copy.digests != sums.get(step) for step, copy in copies.items()):
+            raise BadCopy("the checksums do not match")
+        await self._world.offload(partial(fsync_tree, folder))
+        return f"{count(len(steps), 'result')} saved in {folder}"
