@@ -77,6 +77,10 @@ class User:
 
         return wait_for(look)
 
+    def page(self):
+        """The daemon's TCP port."""
+        return wait_for(lambda: self.daemon_pid() and post(self.home, "page", {})[1]["url"])
+
     def daemon_pid(self):
         with suppress(NoDaemon):
             return post(self.home, "pid", {})[1]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fleetd.cli.terminal import Json, columns
-from fleetd.results.table import as_text, tabulate
+from fleetd.results.table import as_text, leading_metrics, tabulate
 from fleetd.shared.text import count, dollars, duration
 
 _MOST_METRICS = 8
@@ -21,9 +21,21 @@ def _rounded(seconds: float) -> float:
     return round(seconds / 60) * 60 if seconds > 600 else max(1, round(seconds))
 
 
-def _doing(pod: Json) -> str:
-    part = "" if pod["progress"] is None else f"{pod['progress']:.0%}"
-    return " ".join(filter(None, (part, pod["note"], pod["cell"])))
+def time_left(status: Json) -> tuple[str, str]:
+    """The ETA, and its interval."""
+    low, middle, high = (duration(_rounded(each)) for each in sorted([status["eta_seconds"], *status["eta_interval"]]))
+    return f"about {middle} left", f" ({low} to {high})" * (low != high)
+
+
+def projected_cost(status: Json) -> tuple[str, str]:
+    low, high = map(dollars, status["projected_cost_interval"])
+    return f"about {dollars(status['projected_cost'])} in all", f" ({low} to {high})" * (low != high)
+
+
+def gist(failure: str) -> str:
+    """Its cause, and the last line of its log."""
+    first, *log = failure.splitlines()
+    return "; ".join([first, *log[-1:]])
 
 
 def progress(status: Json) -> str:
@@ -36,30 +48,31 @@ def progress(status: Json) -> str:
         parts.append(f"{dollars(status['spend'])} of {dollars(status['budget'])}")
         parts += [f"{dollars(status['burn_rate'])}/h"] * status["_live"]
     if status["_live"] and status["eta_seconds"]:
-        low, middle, high = (
-            duration(_rounded(each)) for each in sorted([status["eta_seconds"], *status["eta_interval"]])
-        )
-        parts.append(f"about {middle} left" + f" ({low} to {high})" * (low != high))
+        parts.append("".join(time_left(status)))
         if status["_paid"]:
-            low, high = map(dollars, status["projected_cost_interval"])
-            parts.append(f"about {dollars(status['projected_cost'])} in all" + f" ({low} to {high})" * (low != high))
+            parts.append("".join(projected_cost(status)))
     return ", ".join(parts)
 
 
-def pod_table(status: Json, most: int | None = None) -> str:
+def _pod_row(pod: Json) -> dict[str, str]:
+    elapsed = "" if pod["cell_seconds"] is None else duration(round(pod["cell_seconds"]))
+    return {
+        "POD": short(pod["name"]),
+        "GPU": pod["gpu"].removeprefix("NVIDIA ").removeprefix("GeForce "),
+        "PRICE": f"{dollars(pod['rate'])}/h" if pod["rate"] else "",
+        "STATE": pod["state"],
+        "USE": "" if pod["gpu_use"] is None else f"{pod['gpu_use']:.0%}",
+        "AT": elapsed if pod["progress"] is None else f"{pod['progress']:.0%}",
+        "CELL": ": ".join(filter(None, (pod["note"], pod["cell"]))),
+    }
+
+
+def pod_table(status: Json, most: int | None = None, indent: str = "  ") -> str:
     pods = status["pods"]["each"]
-    rows = [
-        [
-            short(pod["name"]),
-            pod["gpu"],
-            f"{dollars(pod['rate'])}/h",
-            pod["state"],
-            _doing(pod),
-        ]
-        for pod in pods[:most]
-    ]
-    text = columns(["POD", "GPU", "PRICE", "STATE", "CELL"], rows, "  ")
-    return text + f"\n  and {len(pods) - len(rows)} more" * (len(pods) > len(rows))
+    rows = [_pod_row(pod) for pod in pods[:most]]
+    names = [name for name in rows[0] if any(row[name] for row in rows)]
+    text = columns(names, [[row[name] for name in names] for row in rows], indent)
+    return text + f"\n{indent}and {len(pods) - len(rows)} more" * (len(pods) > len(rows))
 
 
 def indented(text: str) -> str:
@@ -79,7 +92,7 @@ def status_text(status: Json) -> str:
     if status["pods"]["live"]:
         lines.append(pod_table(status))
     if status["cells"]["failed"]:
-        lines += [f"  {failure.splitlines()[0]}" for failure in status["_failures"]]
+        lines += [f"  {gist(failure)}" for failure in status["_failures"]]
     return "\n".join(lines)
 
 
@@ -88,19 +101,9 @@ def _brief(value: Any) -> str:
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
 
 
-def _leading_metrics(rows: Sequence[Json]) -> list[str]:
-    """Fractions first, then other numbers, each in the order that its own file has: that finds the scores."""
-    ranks: dict[str, tuple[int, int]] = {}
-    for row in rows:
-        for position, (name, value) in enumerate(row["metrics"].items()):
-            rank = ({float: 0, int: 1}.get(type(value), 2), position)
-            ranks[name] = min(rank, ranks.get(name, rank))
-    return sorted(ranks, key=lambda name: ranks[name])
-
-
 def result_table(rows: Sequence[Json]) -> tuple[str, int]:
     """The table, and the number of metrics that did not fit in it."""
-    names = _leading_metrics(rows)
+    names = leading_metrics(row["metrics"] for row in rows)
     rows = [row | {"cost": dollars(row["cost"]) if row["cost"] >= 0.0001 else None} for row in rows]
     order = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize

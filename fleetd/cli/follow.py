@@ -5,12 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rich.console import Console, Group
+from rich.console import Console
 from rich.live import Live
-from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from fleetd.cli import display
+from fleetd.cli import display, screen
 from fleetd.cli.client import Client, DaemonTrouble
 from fleetd.cli.terminal import Json, ask, interactive, say, show
 from fleetd.shared.text import count, describe, dollars, duration, printable
@@ -50,15 +49,7 @@ class _Screen:
         self._live.console.print(Text(event_line(event), _STYLES.get(event["kind"], "dim")))
 
     def update(self, status: Json) -> None:
-        cells, size = status["cells"], self._live.console.size
-        lines = [(f"{status['name']}: {display.progress(status)}", "bold")]
-        if status["reason"]:
-            lines.append((status["reason"], "yellow"))
-        if status["pods"]["live"]:
-            lines.append((display.pod_table(status, max(1, size.height - 8)), ""))
-        texts = [Text(printable(text), style, no_wrap=True, overflow="ellipsis") for text, style in lines]
-        bar = ProgressBar(cells["total"], cells["done"] + cells["failed"], width=min(size.width, 80))
-        self._live.update(Group(texts[0], bar, Text(), *texts[1:]), refresh=True)
+        self._live.update(screen.render(status, *self._live.console.size), refresh=True)
 
 
 @contextmanager
@@ -101,8 +92,24 @@ class Follower:
                     raise DaemonTrouble(f"the daemon was stopped. `fleetd wait {self._run}` takes the run up again.")
                 reporter.update(reply["status"])
 
+    def _point_to_page(self) -> None:
+        page = self._client.call("page")
+        if page and page["url"]:
+            say(f"Live page: {page['url']}?run={self._run}")
+        elif page and page["trouble"]:
+            say(f"warning: {page['trouble']}.")
+
+    def watch(self) -> int:
+        """Unlike `follow`, it never offers to change the run."""
+        self._point_to_page()
+        try:
+            return self._conclude(self.until_end())
+        except KeyboardInterrupt:
+            return 130
+
     def follow(self) -> int:
         """Returns the exit code."""
+        self._point_to_page()
         while True:
             try:
                 return self._conclude(self.until_end())

@@ -3,8 +3,6 @@
 import gc
 import os
 import sys
-from collections.abc import Callable
-from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -13,59 +11,41 @@ from typer import Argument, Option
 
 from fleetd import __version__
 from fleetd.cli.client import DaemonTrouble
+from fleetd.cli.options import (
+    AsJson,
+    Budget,
+    Detach,
+    Format,
+    Grid,
+    KeepDone,
+    Limit,
+    MaxPods,
+    Precision,
+    Provider,
+    Rerun,
+    Run,
+    Yes,
+    live_pods,
+    parser,
+)
 from fleetd.cli.terminal import say, show
-from fleetd.grid.units import parse_dollars, parse_parameters, parse_size
+from fleetd.grid.units import parse_parameters, parse_size
 from fleetd.shared.errors import UserError
 
 if TYPE_CHECKING:
     from fleetd.cli.proposal import Choices
 
+
+def _examples(*commands: str) -> str:
+    return "\n\n".join(["Examples:", *(f"fleetd {command}" for command in commands)])
+
+
 app = typer.Typer(
+    epilog=_examples("plan grid.yaml", "submit grid.yaml --budget 20", "results --format csv", "pods"),
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-
-def _parser(parse: Callable[[object], float]) -> Callable[[str], float]:
-    def convert(text: str) -> float:
-        try:
-            return parse(text)
-        except ValueError as error:
-            raise typer.BadParameter(str(error)) from None
-
-    return convert
-
-
-class Format(StrEnum):
-    TABLE = "table"
-    CSV = "csv"
-    JSON = "json"
-    MD = "md"
-
-
-class Precision(StrEnum):
-    FP32 = "fp32"
-    BF16 = "bf16"
-    FP16 = "fp16"
-    FP8 = "fp8"
-    INT8 = "int8"
-    INT4 = "int4"
-
-
-Grid = Annotated[Path, Argument(help="The grid file.", show_default=False)]
-Run = Annotated[str | None, Argument(help="A run's id or a grid's name. Without it, the latest run.")]
-Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Detach = Annotated[bool, Option("--detach", "-d", help="Print the run's id and return at once.")]
-Provider = Annotated[str | None, Option(help="local, runpod, or one from the config.")]
-MaxPods = Annotated[int | None, Option(min=1, help="In place of pods.max.")]
-Budget = Annotated[
-    float | None, Option(parser=_parser(parse_dollars), metavar="DOLLARS", help="In place of limits.budget.")
-]
-Limit = Annotated[int | None, Option(min=1, help="Take only this many cells, the shortest.")]
-Rerun = Annotated[bool, Option("--rerun", help="Run the finished cells again too.")]
-KeepDone = Annotated[bool, Option("--keep-done", help="Keep results whose files have changed since.")]
 
 
 def _done(code: int) -> NoReturn:
@@ -101,7 +81,11 @@ def _top(
     """Fan an evaluation grid across GPU pods: one verified table out, nothing left billing."""
 
 
-@app.command()
+@app.command(
+    epilog=_examples(
+        "submit grid.yaml", "submit grid.yaml --provider local --limit 1", "submit grid.yaml --budget 20 --yes --detach"
+    )
+)
 def submit(
     grid: Grid,
     yes: Yes = False,
@@ -123,10 +107,10 @@ def submit(
     )
 
 
-@app.command()
+@app.command(epilog=_examples("plan grid.yaml", "plan grid.yaml --max-pods 8 --json"))
 def plan(
     grid: Grid,
-    json: Json = False,
+    json: AsJson = False,
     provider: Provider = None,
     max_pods: MaxPods = None,
     budget: Budget = None,
@@ -140,23 +124,23 @@ def plan(
     _done(submit.plan(grid, _choices(provider, max_pods, budget, limit, rerun, keep_done), json))
 
 
-@app.command()
-def status(run: Run = None, json: Json = False) -> None:
+@app.command(epilog=_examples("status", "status longctx --json"))
+def status(run: Run = None, json: AsJson = False) -> None:
     """Show a run's cells, pods, spend and time left."""
     from fleetd.cli import runs
 
     _done(runs.status(run, json))
 
 
-@app.command()
-def runs(json: Json = False) -> None:
+@app.command(epilog=_examples("runs --json"))
+def runs(json: AsJson = False) -> None:
     """List this home's runs, the latest first."""
     from fleetd.cli import runs
 
     _done(runs.runs(json))
 
 
-@app.command()
+@app.command(epilog=_examples("wait longctx"))
 def wait(run: Run = None) -> None:
     """Follow a run until its last pod is seen gone."""
     from fleetd.cli import runs
@@ -164,7 +148,40 @@ def wait(run: Run = None) -> None:
     _done(runs.wait(run))
 
 
-@app.command()
+@app.command(epilog=_examples("watch", "watch longctx"))
+def watch(run: Run = None) -> None:
+    """Show a run live: progress, time left, money, pods and failures. Ctrl-C only stops watching."""
+    from fleetd.cli import runs
+
+    _done(runs.watch(run))
+
+
+@app.command(epilog=_examples("report", "report longctx -o longctx.html"))
+def report(
+    run: Run = None,
+    output: Annotated[Path | None, Option("--output", "-o", help="In place of report.html in the results.")] = None,
+) -> None:
+    """Save a run's page as one HTML file that opens offline, and print its path."""
+    from fleetd.cli import runs
+
+    _done(runs.report(run, output))
+
+
+@app.command(
+    context_settings={"allow_interspersed_args": False}, epilog=_examples("ssh 3fa2c1d0", "ssh 3fa2c1d0 nvidia-smi -L")
+)
+def ssh(
+    pod: Annotated[str, Argument(help="Its name, or the name's last part.", autocompletion=live_pods)],
+    command: Annotated[list[str] | None, Argument(help="Without one, a shell.")] = None,
+) -> None:
+    """Open a shell in a pod's working folder, or run a command there."""
+    from fleetd.cli import runs
+
+    words = command or []
+    _done(runs.ssh(pod, words[1:] if words[:1] == ["--"] else words))
+
+
+@app.command(epilog=_examples("results", "results longctx --format csv"))
 def results(run: Run = None, format: Annotated[Format, Option(help="The form of the table.")] = Format.TABLE) -> None:
     """Print a run's table: one row for each cell."""
     from fleetd.cli import runs
@@ -172,9 +189,12 @@ def results(run: Run = None, format: Annotated[Format, Option(help="The form of 
     _done(runs.results(run, format))
 
 
-@app.command()
+@app.command(epilog=_examples("logs model=gpt2 seed=1 -f", "logs 3fa2c1d0"))
 def logs(
-    target: Annotated[list[str], Argument(metavar="CELL-OR-POD", help="An id's prefix, axis=value pairs, or a pod.")],
+    target: Annotated[
+        list[str],
+        Argument(metavar="CELL-OR-POD", help="An id's prefix, axis=value pairs, or a pod.", autocompletion=live_pods),
+    ],
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until it ends.")] = False,
     run: Annotated[str | None, Option(help="Look in this run only.")] = None,
 ) -> None:
@@ -184,7 +204,7 @@ def logs(
     _done(runs.logs(target, run, follow=follow))
 
 
-@app.command()
+@app.command(epilog=_examples("cancel longctx --yes"))
 def cancel(run: Run = None, yes: Yes = False) -> None:
     """End a run: fetch what is finished, then terminate its pods."""
     from fleetd.cli import runs
@@ -192,7 +212,7 @@ def cancel(run: Run = None, yes: Yes = False) -> None:
     _done(runs.cancel(run, yes=yes))
 
 
-@app.command()
+@app.command(epilog=_examples("retry", "retry longctx --budget 30"))
 def retry(run: Run = None, yes: Yes = False, detach: Detach = False, budget: Budget = None) -> None:
     """Queue a run's failed and cancelled cells again, within the same budget."""
     from fleetd.cli import submit
@@ -200,29 +220,29 @@ def retry(run: Run = None, yes: Yes = False, detach: Detach = False, budget: Bud
     _done(submit.retry(run, budget, yes=yes, detach=detach))
 
 
-@app.command()
-def pods(json: Json = False) -> None:
+@app.command(epilog=_examples("pods --json"))
+def pods(json: AsJson = False) -> None:
     """List what is billing now, by the providers' word."""
     from fleetd.cli import reap
 
     _done(reap.pods(json))
 
 
-@app.command()
+@app.command(epilog=_examples("gpus --min-vram 80GB", "gpus --params 30B --precision int8"))
 def gpus(
     provider: Provider = None,
     count: Annotated[int | None, Option(min=1, max=16, help="Cards in a pod. Without it, the fewest that do.")] = None,
     min_vram: Annotated[
         float | None,
-        Option(parser=_parser(parse_size), metavar="SIZE", help="GPU memory in a pod, such as 48GB."),
+        Option(parser=parser(parse_size), metavar="SIZE", help="GPU memory in a pod, such as 48GB."),
     ] = None,
     params: Annotated[
-        float | None, Option(parser=_parser(parse_parameters), metavar="COUNT", help="A model's size, such as 30B.")
+        float | None, Option(parser=parser(parse_parameters), metavar="COUNT", help="A model's size, such as 30B.")
     ] = None,
     precision: Annotated[
         Precision, Option(help="Of the weights, for --params.", case_sensitive=False)
     ] = Precision.BF16,
-    json: Json = False,
+    json: AsJson = False,
 ) -> None:
     """List live prices and stock, the best buy first."""
     from fleetd.cli import shop
@@ -232,9 +252,12 @@ def gpus(
     _done(shop.gpus(provider, count, min_vram, json))
 
 
-@app.command()
+@app.command(epilog=_examples("reap --dry-run", "reap --all --yes", "reap --any-home --force"))
 def reap(
-    pod: Annotated[list[str] | None, Argument(help="Without any: this home's finished and orphaned pods.")] = None,
+    pod: Annotated[
+        list[str] | None,
+        Argument(help="Without any: this home's finished and orphaned pods.", autocompletion=live_pods),
+    ] = None,
     all: Annotated[bool, Option("--all", help="Its working pods too, cancelling their runs.")] = False,
     any_home: Annotated[bool, Option("--any-home", help="Every fleetd pod on the account.")] = False,
     force: Annotated[bool, Option("--force", help="Terminate a pod that can't be drained.")] = False,
@@ -247,7 +270,7 @@ def reap(
     _done(reap.reap(pod or [], everything=all, any_home=any_home, force=force, dry_run=dry_run, yes=yes))
 
 
-@app.command()
+@app.command(epilog=_examples("doctor", "doctor --provider runpod --live"))
 def doctor(
     provider: Provider = None,
     live: Annotated[bool, Option("--live", help="Also rent the cheapest pod for a few minutes.")] = False,
@@ -259,7 +282,7 @@ def doctor(
     _done(doctor.doctor(provider, live=live, yes=yes))
 
 
-@app.command()
+@app.command(epilog=_examples("serve"))
 def serve(lock_fd: Annotated[int | None, Option(hidden=True)] = None) -> None:
     """Run the daemon in the foreground. Other commands start it when they need it."""
     from fleetd.cli import service
@@ -267,7 +290,7 @@ def serve(lock_fd: Annotated[int | None, Option(hidden=True)] = None) -> None:
     _done(service.serve(lock_fd))
 
 
-@app.command()
+@app.command(epilog=_examples("stop --yes"))
 def stop(yes: Yes = False) -> None:
     """Stop the daemon, and say what is still billing."""
     from fleetd.cli import service

@@ -1,13 +1,16 @@
 """The commands that look at a run, wait for it or cancel it."""
 
+import json
 import sys
 import time
+from pathlib import Path
 
 from fleetd.cli import display
 from fleetd.cli.client import Client, Fallback
 from fleetd.cli.terminal import Json, columns, confirm, interactive, public, say, show, show_json
 from fleetd.results.table import to_csv, to_markdown
 from fleetd.shared.errors import UserError
+from fleetd.shared.files import write_atomically
 from fleetd.shared.home import Home
 from fleetd.shared.text import count, dollars, duration, printable
 
@@ -60,6 +63,43 @@ def wait(run: str | None) -> int:
     with _client("start") as client:
         reply = client.call("status", run=run)
         return Follower(client, reply["run"], reply["_event"]).follow()
+
+
+def watch(run: str | None) -> int:
+    from fleetd.cli.follow import Follower
+
+    with _client() as client:
+        reply = client.call("status", run=run)
+        return Follower(client, reply["run"], reply["_event"]).watch()
+
+
+def report(run: str | None, output: Path | None) -> int:
+    from fleetd.results.report import document
+
+    with _client() as client:
+        reply = client.call("report", run=run)
+    path = output or Path(reply["overview"]["status"]["results"])
+    if not output and not path.is_dir():
+        raise UserError(f"{path} is no longer there. Say where the report goes, with --output.")
+    path = path / "report.html" if path.is_dir() else path
+    page = document(json.dumps(reply["overview"]), reply["cells"], live=False)
+    if path == Path("-"):
+        sys.stdout.buffer.write(page.encode())
+        return 0
+    try:
+        write_atomically(path, page.encode())
+    except OSError as error:
+        raise UserError(f"can't write {path}: {error.strerror}. Give another --output.") from error
+    show(str(path.absolute()))
+    return 0
+
+
+def ssh(pod: str, words: list[str]) -> int:
+    from fleetd.cli.ssh import enter
+
+    with _client() as client:
+        target = client.call("address", word=pod)
+    return enter(client.home, target, words)
 
 
 def cancel(run: str | None, *, yes: bool) -> int:

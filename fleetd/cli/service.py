@@ -1,5 +1,6 @@
 """`serve` and `stop`."""
 
+import logging
 import os
 import signal
 import sys
@@ -46,7 +47,7 @@ def serve(lock_fd: int | None) -> int:
     from fleetd.daemon.serve import Daemon
     from fleetd.grid.config import load_config
 
-    log_to(home.log, echo=lock_fd is None and sys.stderr.isatty())
+    log_to(home.log, echo=None if lock_fd is not None else logging.INFO if sys.stderr.isatty() else logging.WARNING)
     try:
         listen = load_config(home.config).listen
     except UserError as error:

@@ -12,7 +12,7 @@ from fleetd.planner.work import Work
 from fleetd.results.folder import cell_folder
 from fleetd.shared.link import Marker, Report, step_name
 from fleetd.shared.spec import Result
-from fleetd.shared.states import AttemptState, CellState
+from fleetd.shared.states import AttemptState, CellState, NoticeKind
 from fleetd.shared.text import count, describe, mask
 from fleetd.store.moves import move
 from fleetd.store.tables import Attempt, Cell
@@ -50,6 +50,10 @@ def absorb(run: LiveRun, pod: LivePod, report: Report) -> bool:
             changed = True
     if changed:
         pod.touch()
+    if report.by_the_clock:
+        pod.note_gpu(report.gpu_use, run.world.now())
+    elif changed:
+        pod.gpu_idle_since = pod.gpu_idle_since if pod.gpu_use == 0 else None
     if report.progress and (attempt := pod.attempts.get(report.progress[0])) and not attempt.preparing:
         elapsed = run.world.now() - (attempt.row.started_at or run.world.now())
         predicted = run.queue.work(attempt.place).weight if pod.pool.finished else 0
@@ -62,6 +66,7 @@ def _begin(run: LiveRun, pod: LivePod, attempt: LiveAttempt, marker: Marker, at:
         move(attempt.row, AttemptState.RUNNING)
     move(attempt.cell, CellState.RUNNING)
     attempt.row.started_at, attempt.cell.attempts, attempt.preparing = at, attempt.row.number, marker.preparing
+    attempt.row.prepared_in = marker.prepared_in
     group, standing = run.queue.work(attempt.place).group, pod.pool.standing
     if marker.preparing or marker.cause in (*_BEFORE_THE_CELL, "halt", "restart"):
         return
@@ -83,7 +88,12 @@ def _end(run: LiveRun, pod: LivePod, attempt: LiveAttempt, marker: Marker, secon
 
 
 def _close(run: LiveRun, pod: LivePod, attempt: LiveAttempt, state: AttemptState) -> None:
-    move(attempt.row, state)
+    row = attempt.row
+    move(row, state)
+    if row.started_at is not None:
+        if row.seconds is None:
+            row.seconds = round(max(0, pod.heard_at - row.started_at), 2)
+        run.tallies[pod.name].add(row)
     del pod.attempts[attempt.step]
     pod.touch()
     run.table_bell.ring()
@@ -222,7 +232,9 @@ def _count_against_group(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error
             other.touch()
             other.bell.ring()
         value = describe({axis: attempt.cell.params[axis] for axis in run.spec.affinity}) or "the grid"
-        run.tell("failure", f"the cells of {value} are given up after {tries} tries: {error.splitlines()[0]}", pod)
+        text = f"the cells of {value} are given up after {tries} tries: {error.splitlines()[0]}"
+        run.tell("failure", text, pod)
+        run.notify(NoticeKind.HALTED, f"is halted in part: {text}")
     pod.pool.save()
 
 

@@ -120,6 +120,8 @@ class Collector:
         staging, hidden = run.folder.staging(self._pod.name), run.credentials.hidden
         copies, sums = await self._link.fetch(steps, partial(unpack, staging, steps, hidden))
         whole = [attempt for attempt in batch if copies[attempt.step].digests == sums.get(attempt.step)]
+        for attempt in batch:
+            attempt.row.fetched += copies[attempt.step].size
         jobs = [
             partial(
                 _store,

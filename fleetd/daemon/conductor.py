@@ -26,14 +26,18 @@ from fleetd.planner.money import grace, seconds_bought, self_stop_in
 from fleetd.planner.plan import plan
 from fleetd.shared.errors import DiskFull
 from fleetd.shared.offers import Order
-from fleetd.shared.states import CellState, Fault, RunState
+from fleetd.shared.states import CellState, Fault, NoticeKind, RunState
 from fleetd.shared.tasks import task_group
-from fleetd.shared.text import count, duration
+from fleetd.shared.text import count, dollars, duration
 
 _TICK_SECONDS = (0.25, 5.0)
 _REPEAT_SECONDS = 1800
 _REST_SECONDS_A_POD = 0.001
 _WRITE_AGAIN_SECONDS = (2, 1800)
+_NOTICES: dict[RunState | None, NoticeKind] = {
+    RunState.OVER_BUDGET: NoticeKind.OVER_BUDGET,
+    RunState.FAILED: NoticeKind.HALTED,
+}
 
 
 class Conductor:
@@ -68,7 +72,7 @@ class Conductor:
 
     def _step(self, tasks: TaskGroup) -> Finish | None:
         run = self._run
-        now = run.tick()
+        now = run.planned_at = run.tick()
         if run.disk_full:
             self._try_the_disk(run.disk_full, now)
         # A pod that one listing has missed is about to be found gone, and its cost put right.
@@ -176,7 +180,16 @@ class Conductor:
         else:
             row.state = row.ending
         row.ended_at = run.world.now()
+        self._announce(cells)
         run.commit()
+
+    def _announce(self, cells: dict[str, int]) -> None:
+        run, row = self._run, self._run.row
+        kind = _NOTICES.get(row.ending, NoticeKind.ENDED) if row.state != RunState.DONE else NoticeKind.ENDED
+        cost = f", for {dollars(run.spend)}. Nothing is billing for it" if run.spec.provider.paid else ""
+        why = f" {row.reason[0].upper()}{row.reason.splitlines()[0][1:]}." if row.reason else ""
+        done = f"{cells[CellState.DONE]} of {count(sum(cells.values()), 'cell')} done"
+        run.notify(kind, f"ended as {row.state}, with {done}{cost}.{why}")
 
     def _explain(self, finish: Finish) -> str | None:
         faults = [pod.reason for pod in self._run.gone if pod.fault and pod.round == self._run.row.round]

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Awaitable, Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import anyio
 
-from fleetd.daemon import logs, views
+from fleetd.daemon import logs, story, views
 from fleetd.daemon.fleet import Fleet
 from fleetd.daemon.reaper import Reaper
 from fleetd.daemon.views import Json
@@ -55,6 +56,9 @@ class Desk:
     def _status(self, row: Run) -> Json:
         return views.status(self._store, row, self._fleet.runs.get(row.id))
 
+    def _failures(self, row: Run) -> list[str]:
+        return [event.text for event in self._store.latest_events(row.id, ["failure"], _RECENT_FAILURES)]
+
     async def do_attach(self, results: str, digest: str, key: str | None) -> Json | None:
         if row := self._fleet.attach(results, digest, key):
             return {"run": row.id, "attached": True, "event": self._store.last_event(), "spec": row.spec}
@@ -68,9 +72,8 @@ class Desk:
 
     async def do_status(self, run: str | None, to_change: bool = False) -> Json:
         row = self._find(run, to_change=to_change)
-        failures = self._store.latest_events(row.id, "failure", _RECENT_FAILURES)
         return self._status(row) | {
-            "_failures": [event.text for event in failures],
+            "_failures": self._failures(row),
             "_spec": row.spec,
             "_event": self._store.last_event(),
         }
@@ -89,7 +92,7 @@ class Desk:
         }
         others |= {pod.name: pod.rate for account in fleet.accounts.values() for pod in account.orphans}
         return {
-            "status": self._status(self._find(run)),
+            "status": self._status(row := self._find(run)) | {"_failures": self._failures(row)},
             "events": [event.model_dump() for event in self._store.events(run, after)],
             "other_rates": [rate for rate in others.values() if rate],
         }
@@ -97,6 +100,30 @@ class Desk:
     async def do_results(self, run: str | None) -> list[Json]:
         row = self._find(run)
         return views.results(ResultsFolder(Path(row.results)), self._store.cells(row.id))
+
+    async def do_page(self) -> None:
+        """A daemon answers this itself, and a command that stands in for one has no page."""
+
+    async def do_report(self, run: str | None) -> Json:
+        row = self._find(run)
+        overview = await story.overview(self._fleet, row)
+        return {"overview": overview | {"runs": []}, "cells": await story.cells_json(self._fleet, row)}
+
+    async def do_address(self, word: str) -> Json:
+        """How to reach a live pod."""
+        stored = self._store.find_pods(word) if word else []
+        pods = [
+            (run, run.pods[row.name]) for run in self._fleet.runs.values() for row in stored if row.name in run.pods
+        ]
+        if len(pods) != 1:
+            names = ", ".join(name for run in self._fleet.runs.values() for name in run.pods)
+            problem = "names several pods" if pods else "is gone" if stored else "is not a pod of this home"
+            raise UserError(f'"{word}" {problem}. ' + (f"These are live: {names}" if names else "No pod is live."))
+        run, pod = pods[0]
+        await run.account.list_since(run.awake_since)
+        if not (pod.listed and pod.listed.address):
+            raise UserError(f"{pod.name} is {pod.state}, and has no SSH address now.")
+        return {"name": pod.name, "kind": run.spec.provider.kind, "address": asdict(pod.listed.address)}
 
     async def do_find_log(self, words: list[str], run: str | None) -> Json:
         latest = self._find(run)

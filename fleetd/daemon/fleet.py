@@ -1,6 +1,7 @@
 """All that one home has going: its live runs, their accounts, and the tasks that serve them."""
 
 import os
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -13,6 +14,7 @@ from anyio.abc import TaskGroup
 from fleetd.daemon import attempts
 from fleetd.daemon.account import Account
 from fleetd.daemon.conductor import Conductor
+from fleetd.daemon.counting import Counts, counted
 from fleetd.daemon.lister import Lister
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.run import LiveRun
@@ -41,6 +43,7 @@ class Fleet:
         self.blind = False  # there is a database, and it could not be read just now
         self.runs: dict[str, LiveRun] = {}
         self.accounts: dict[tuple[ProviderSettings, str | None], Account] = {}
+        self.counts: dict[str, Counts] = defaultdict(Counts)  # by provider
         self._tasks = tasks
         self.vault = Vault(world.home)
         self._locks: dict[str, IO[bytes]] = {}
@@ -113,7 +116,8 @@ class Fleet:
 
     def account(self, settings: ProviderSettings, key: str | None) -> Account:
         if (settings, key) not in self.accounts:
-            account = self.accounts[settings, key] = Account(settings, key, self.world.provider(settings, key), 0)
+            provider = counted(self.world.provider(settings, key), self.counts[settings.name])
+            account = self.accounts[settings, key] = Account(settings, key, provider, 0)
             self._tasks.start_soon(self._list, account)
         self._linger(self.accounts[settings, key])
         return self.accounts[settings, key]

@@ -10,7 +10,8 @@ import structlog
 _FILE_BYTES = 20 * 2**20
 
 
-def log_to(path: Path, *, echo: bool = False) -> None:
+def log_to(path: Path, *, echo: int | None = None) -> None:
+    """Lines of level `echo` and above also go to stderr."""
     stamp: list[structlog.typing.Processor] = [
         structlog.stdlib.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),
@@ -27,6 +28,7 @@ def log_to(path: Path, *, echo: bool = False) -> None:
     handlers: list[logging.Handler] = [RotatingFileHandler(path, maxBytes=_FILE_BYTES, backupCount=2, delay=True)]
     if echo:
         handlers.append(logging.StreamHandler(sys.stderr))
+        handlers[-1].setLevel(echo)
     for handler in handlers:
         handler.setFormatter(formatter)
     logging.basicConfig(level=logging.WARNING, handlers=handlers, force=True)

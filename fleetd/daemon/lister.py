@@ -38,7 +38,7 @@ class Lister:
     async def keep_listing(self) -> None:
         """Returns when the account is no longer needed."""
         account, failures = self._account, Backoff(1, 30)
-        while self._runs() or self._now() < account.keep_until:
+        while self._runs() or self._now() < account.keep_until or (account.orphans and account.settings.paid):
             began = self._now()
             try:
                 await self._list(began)

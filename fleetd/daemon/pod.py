@@ -60,10 +60,13 @@ class LivePod:
     note: str | None = None  # what holds it up
     unwatched: bool = False  # nothing was heard of it since the daemon started or woke
     doubt: Doubt | None = None
+    gpu_use: float | None = None  # from 0 to 1, while a cell runs
+    gpu_idle_since: float | None = None
     settled_at: float = 0  # before this, a listing without it proves nothing
     starting_until: float = 0  # nor, before this, does one that shows it stopped
     absences: int = 0
     missed_at: float = 0  # when the last listing that lacked it began
+    leaving_since: float | None = None  # the first terminate, whatever its answer
     released_at: float | None = None  # when the provider confirmed a terminate
     forced: bool = False
     vanished: bool = False  # seen gone; its supervisor closes the row
@@ -95,6 +98,24 @@ class LivePod:
         if self.unwatched and self.spent(now) > self.row.share > 0:
             self.row.reprieved = True
         self.heard_at, self.unwatched = max(self.heard_at, now), False
+
+    def note_gpu(self, use: float | None, now: float) -> None:
+        """With no cell to run, a card is idle whatever it shows."""
+        self.gpu_use = use
+        idle = use == 0 or not self.in_state_of(AttemptState.RUNNING)
+        self.gpu_idle_since = (self.gpu_idle_since or now) if idle and self.state == PodState.WORKING else None
+
+    def open_seconds(self, now: float) -> tuple[float, float]:
+        """What its open attempts have spent so far on work, and on preparing."""
+        working = preparing = 0.0
+        for attempt in self.attempts.values():
+            row = attempt.row
+            if row.started_at is not None:
+                until = now if self.link else self.heard_at
+                seconds = max(0, until - row.started_at) if row.seconds is None else row.seconds
+                working += 0 if attempt.preparing else seconds
+                preparing += seconds if attempt.preparing else row.prepared_in
+        return working, preparing
 
     def touch(self) -> None:
         """Its attempts have changed."""

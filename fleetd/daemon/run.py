@@ -1,5 +1,6 @@
 """A live run: its rows in memory, and the moves of its pods."""
 
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from statistics import median
@@ -9,6 +10,7 @@ import structlog
 from fleetd.daemon.account import Account
 from fleetd.daemon.pod import LiveAttempt, LivePod
 from fleetd.daemon.pool import LivePool
+from fleetd.daemon.tally import Tally
 from fleetd.daemon.world import World
 from fleetd.planner.durations import Timing
 from fleetd.planner.forecast import Forecast, forecast
@@ -20,12 +22,12 @@ from fleetd.shared.errors import DiskFull
 from fleetd.shared.link import step_name
 from fleetd.shared.offers import Offer, pod_name
 from fleetd.shared.spec import Credentials, Past, RunSpec
-from fleetd.shared.states import LINKED, Fault, PodState
+from fleetd.shared.states import LINKED, Fault, NoticeKind, PodState
 from fleetd.shared.tasks import Bell
 from fleetd.shared.text import mask
 from fleetd.store.database import Store
 from fleetd.store.moves import move
-from fleetd.store.tables import Cell, Event, Pod, Run
+from fleetd.store.tables import Cell, Event, Notice, Pod, Run
 
 log = structlog.get_logger()
 
@@ -50,9 +52,10 @@ class LiveRun:
         self.disk_full: DiskFull | None = None
         self.write_errors = 0  # since a result was last stored
         self.finishing = False
-        self.awake_since = self._ticked_at = world.now()
+        self.awake_since = self.planned_at = self._ticked_at = world.now()
         self.pods: dict[str, LivePod] = {}
         self.gone: list[Pod] = []
+        self.tallies: dict[str, Tally] = defaultdict(Tally)  # by pod
         self._spent_on_gone = self._held_back = 0.0
         self._warnings: set[str] = set()
         self._forecast: tuple[float, Forecast | None] = (-1, None)
@@ -63,6 +66,7 @@ class LiveRun:
         self.keys = range(cells.key[0], cells.key[-1] + 1)
         self.queue = Queue(self.spec, cells.params, cells.estimate, cells.variant, history)
         for row in self.store.pods(self.id):
+            self.tallies[row.name] = Tally.of(self.store.begun_attempts(row.name))
             if row.ready_at:
                 self.pools[row.pool].boots.append(row.ready_at - row.created_at)
             if row.state == PodState.GONE:
@@ -126,6 +130,12 @@ class LiveRun:
         text, name = mask(text, self.credentials.hidden), pod.name if pod else None
         self.store.add(Event(run_id=self.id, at=self.world.now(), kind=kind, pod=name, text=text))
         log.info(kind, run=self.id, pod=name, text=text)
+
+    def notify(self, kind: NoticeKind, text: str, pod: LivePod | None = None) -> None:
+        """Something for a user who is not watching. It is sent after the next commit."""
+        text = mask(f"{self.row.name} (run {self.id}) {text}", self.credentials.hidden)
+        name = pod.name if pod else None
+        self.store.add(Notice(run_id=self.id, at=self.world.now(), kind=kind, pod=name, text=text))
 
     def warn_once(self, text: str) -> None:
         if text not in self._warnings:
@@ -203,6 +213,16 @@ class LiveRun:
         if not 0 <= now - self._forecast[0] < _FORECAST_SECONDS * max(1, len(self.pods) / 50, len(self.keys) / 20_000):
             self._forecast = now, forecast(self.snapshot(now), now)
         return self._forecast[1]
+
+    def progress(self) -> float:
+        """The part of the estimated work that is behind it."""
+        views, queue = self.views(self.world.now()), self.queue
+        unstarted = sum(queue.lineup(pool).weight for pool in self.pools) + sum(view.waiting_weight for view in views)
+        running = [view for view in views if view.running]
+        behind = queue.weight - unstarted - sum(view.running.work.weight for view in running if view.running)
+        behind = max(0, behind) + sum(view.timing.seconds / view.slowness for view in running if view.timing)
+        ahead = unstarted + sum(view.busy_for / view.slowness for view in running)
+        return behind / (behind + ahead) if behind else 0
 
     def add_pod(self, pool: LivePool, offer: Offer, share: float, margin: float) -> LivePod:
         now = self.world.now()

@@ -13,17 +13,18 @@ from typing import IO
 import anyio
 import structlog
 import uvicorn
-from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from fleetd import __version__
 from fleetd.daemon.awake import stay_awake
 from fleetd.daemon.desk import CHANGING, Desk
 from fleetd.daemon.fleet import Fleet
-from fleetd.daemon.metrics import scrape
+from fleetd.daemon.notify import keep_notifying
+from fleetd.daemon.sampler import keep_sampling
+from fleetd.daemon.web import Web
 from fleetd.daemon.world import real_world
 from fleetd.shared.errors import UserError
 from fleetd.shared.home import Home
@@ -34,6 +35,7 @@ log = structlog.get_logger()
 
 _RESTART_SECONDS = 3
 _HOME_CHECK_SECONDS = 1
+_BIND_AGAIN_SECONDS = 2
 
 
 class _Server(uvicorn.Server):
@@ -48,7 +50,8 @@ def _reply(body: object, status: int = 200) -> Response:
 
 class Daemon:
     def __init__(self, home: Home, lock: IO[bytes], listen: tuple[str, int] | None) -> None:
-        self._home, self._lock, self._listen = home, lock, listen
+        self._home, self._lock = home, lock
+        self._web = Web(listen, lambda: self._fleet) if listen else None
         self._world = real_world(home)
         self._fleet: Fleet | None = None
         self._trouble: str | None = None
@@ -64,13 +67,12 @@ class Daemon:
         self._home.stopped.unlink(missing_ok=True)
         log.info("daemon started", pid=os.getpid(), version=__version__)
         commands = [Route("/{verb}", self._command, methods=["POST"])]
-        pages = [Route("/metrics", self._metrics), Route("/healthz", self._health)]
         async with task_group() as tasks:
             tasks.start_soon(self._keep_fleet)
             tasks.start_soon(self._watch_home)
             tasks.start_soon(self._host, commands, self._private_socket())
-            if port := self._public_socket():
-                tasks.start_soon(self._host, pages, port)
+            if self._web:
+                tasks.start_soon(self._host_web, self._web)
             with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
                 async for _signal in signals:
                     self._exit("it was told to stop")
@@ -88,16 +90,13 @@ class Daemon:
         path.chmod(0o600)
         return listener
 
-    def _public_socket(self) -> socket.socket | None:
-        if not self._listen:
-            return None
-        try:
-            return socket.create_server(
-                self._listen, family=socket.AF_INET6 if ":" in self._listen[0] else socket.AF_INET
-            )
-        except OSError as error:
-            log.warning("metrics are not served", listen=self._listen, why=error.strerror)
-            return None
+    async def _host_web(self, web: Web) -> None:
+        if not (listener := web.bind()):
+            log.warning(web.trouble)
+        while not listener:
+            await anyio.sleep(_BIND_AGAIN_SECONDS)
+            listener = web.bind()
+        await self._host(web.routes(), listener)
 
     async def _host(self, routes: list[Route], listener: socket.socket) -> None:
         config = uvicorn.Config(Starlette(routes=routes), log_config=None, access_log=False, lifespan="off", ws="none")
@@ -119,7 +118,8 @@ class Daemon:
                         self._fleet, self._trouble = fleet, None
                         self._broken = anyio.Event()
                         async with task_group() as tasks:
-                            tasks.start_soon(stay_awake, fleet)
+                            for chore in (stay_awake, keep_sampling, keep_notifying):
+                                tasks.start_soon(chore, fleet)
                             await self._broken.wait()
                             tasks.cancel_scope.cancel()
             except Exception as error:
@@ -144,6 +144,8 @@ class Daemon:
         verb, arguments = request.path_params["verb"], await request.json()
         if verb == "pid":
             return _reply(os.getpid())
+        if verb == "page":
+            return _reply({"url": self._web and self._web.url, "trouble": self._web and self._web.trouble})
         if fleet := self._fleet:
             with anyio.CancelScope() as scope:
                 self._requests.add(scope)
@@ -162,11 +164,3 @@ class Daemon:
                 finally:
                     self._requests.remove(scope)
         return _reply(self._trouble, 503)
-
-    async def _metrics(self, _: Request) -> Response:
-        if self._fleet is None:
-            return PlainTextResponse("not ready\n", 503)
-        return Response(scrape(self._fleet), media_type=CONTENT_TYPE_LATEST)
-
-    async def _health(self, _: Request) -> Response:
-        return PlainTextResponse("ok\n") if self._fleet else PlainTextResponse("not ready\n", 503)

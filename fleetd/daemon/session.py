@@ -58,6 +58,7 @@ class Session:
             run.tell("warning", "it restarted with an empty disk", pod)
             attempts.write_off(run, pod, "its pod restarted", blame=not pod.unwatched)
         pod.row.nonce, pod.link, pod.silent, pod.note = hello.nonce, self._link, 0, None
+        pod.row.linked_at = pod.row.linked_at or run.world.now()
         if hello.parked_ago is not None:
             apply_stop_time(pod, run.world.now() - hello.parked_ago)
         pod.doubt = None

@@ -16,7 +16,7 @@ from fleetd.daemon.session import Session
 from fleetd.planner.money import grace, may_restart, seconds_bought
 from fleetd.shared.errors import CommandFailed, LinkDown, ProviderError, Refused, Unclear
 from fleetd.shared.offers import Address, Order
-from fleetd.shared.states import LINKED, Fault, PodState
+from fleetd.shared.states import LINKED, Fault, NoticeKind, PodState
 from fleetd.shared.tasks import Backoff
 from fleetd.shared.text import dollars, mask, tail
 from fleetd.store.database import StoreError
@@ -28,6 +28,7 @@ _BILL_TRIES = 3
 _LISTING_SECONDS = 2  # one that began before a start may be answered after it
 _TROUBLES = 3  # failures of our own commands, after which the host is replaced
 _RELEASE_AGAIN_SECONDS = 10.0
+_STUCK_SECONDS = 60
 _QUIET_FAILURES = 3  # failed terminates before the user is told
 
 
@@ -207,6 +208,13 @@ class Supervisor:
             if not run.spec.provider.paid and (pod.forced or pod.in_state > pod.pool.spec.boot_timeout / 10):
                 run.tell("warning", "its folder stays on the host until `fleetd reap` can reach it", pod)
                 pod.vanished = True
+        pod.leaving_since = pod.leaving_since or run.world.now()
+        overdue = run.world.now() - pod.leaving_since > _STUCK_SECONDS and not pod.vanished
+        if overdue and run.spec.provider.paid and not run.store.has_notice(pod.name):
+            why = pod.note or f"{run.spec.provider.name} still lists it"
+            rate = dollars(pod.row.rate)
+            run.notify(NoticeKind.STUCK, f"has a pod that may still bill {rate}/h, {pod.name}: {why}", pod)
+            run.commit()
         if not pod.vanished:
             await self._pause(pause)
 

@@ -11,6 +11,7 @@ from fleetd.daemon.run import LiveRun
 from fleetd.results.table import csv_lines
 from fleetd.shared.errors import DiskFull
 from fleetd.shared.states import CellState
+from fleetd.store.database import Store
 
 _PAGE_CELLS = 500
 _BETWEEN_PAGES = 0.002
@@ -18,24 +19,24 @@ _BETWEEN_TABLES = 1
 _BETWEEN_TABLES_A_CELL = 0.0005  # so that rewriting a large table stays a small part of the daemon's time
 
 
-async def _pages(run: LiveRun) -> list[Sequence[Any]]:
-    pages = []
-    for first in run.keys[::_PAGE_CELLS]:
-        pages.append(run.store.page(first, min(first + _PAGE_CELLS, run.keys.stop) - 1))
+async def pages(store: Store, keys: range) -> list[Sequence[Any]]:
+    found = []
+    for first in keys[::_PAGE_CELLS]:
+        found.append(store.page(first, min(first + _PAGE_CELLS, keys.stop) - 1))
         await anyio.sleep(_BETWEEN_PAGES)
-    return pages
+    return found
 
 
 async def write_table(run: LiveRun) -> None:
-    pages = await _pages(run)
+    found = await pages(run.store, run.keys)
     parts: list[str] = []
     metrics: dict[str, Any] = {}
-    for page in pages:
+    for page in found:
         for cell in page:
             metrics |= cell.metrics
         await anyio.sleep(0)
-    while pages:
-        parts.append(csv_lines(views.results(run.folder, pages.pop(0)), list(metrics), with_header=not parts))
+    while found:
+        parts.append(csv_lines(views.results(run.folder, found.pop(0)), list(metrics), with_header=not parts))
         await anyio.sleep(_BETWEEN_PAGES)
     with suppress(DiskFull):
         await run.world.offload(lambda: run.folder.write_table("".join(parts)))
@@ -50,7 +51,8 @@ async def keep_table(run: LiveRun) -> None:
 
 async def fail_deleted(run: LiveRun) -> None:
     """A run must not end as done when someone has deleted its results."""
-    done = [(cell.key, cell.folder) for page in await _pages(run) for cell in page if cell.state == CellState.DONE]
+    found = await pages(run.store, run.keys)
+    done = [(cell.key, cell.folder) for page in found for cell in page if cell.state == CellState.DONE]
     if deleted := await run.world.offload(lambda: [key for key, folder in done if not run.folder.holds(folder)]):
         run.store.fail_cells(deleted, f"its result was deleted from {run.row.results} while the run went on")
         run.commit()

@@ -1,17 +1,18 @@
 """Runs as JSON. Keys that begin with `_` are for the command line's own display."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.run import LiveRun
+from fleetd.daemon.tally import PHASES, Tally, phases
 from fleetd.planner.forecast import Forecast, Range
 from fleetd.results.folder import ResultsFolder
 from fleetd.shared.states import AttemptState, PodState
 from fleetd.shared.text import describe
 from fleetd.store.database import Store
-from fleetd.store.tables import Run
+from fleetd.store.tables import Pod, Run
 
 Json = dict[str, Any]
 
@@ -43,8 +44,19 @@ def _pod(pod: LivePod, now: float) -> Json:
         "spend": round(pod.spent(now), 6),
         "cell": describe(running[0].cell.params) if running and pod.state != PodState.PARKED else None,
         "progress": running[0].throughput.fraction if running else None,
+        "cell_seconds": round(max(0, now - (running[0].row.started_at or now)), 1) if running and pod.link else None,
+        "gpu_use": pod.gpu_use if running and pod.link else None,
         "note": pod.note or ("preparing" if running and running[0].preparing else None),
     }
+
+
+def spend_by_phase(pods: Iterable[Pod], tallies: Mapping[str, Tally], live: LiveRun | None) -> dict[str, float]:
+    total, now = dict.fromkeys(PHASES, 0.0), live.world.now() if live else 0
+    for row in pods:
+        pod = live.pods.get(row.name) if live else None
+        for phase, dollars in phases(row, tallies[row.name], now, *(pod.open_seconds(now) if pod else ())).items():
+            total[phase] += dollars
+    return total
 
 
 def _held_up_by(run: LiveRun) -> str | None:
@@ -84,6 +96,7 @@ def status(store: Store, row: Run, live: LiveRun | None) -> Json:
             "parked": sum(pod.state == PodState.PARKED for pod in pods),
             "each": [_pod(pod, live.world.now()) for pod in pods] if live else [],
         },
+        "progress": round(live.progress() if live else (cells["done"] + cells["failed"]) / sum(cells.values()), 4),
         "spend": round(spend, 6),
         "budget": row.spec["budget"],
         "burn_rate": round(sum(pod.row.rate for pod in pods), 6),

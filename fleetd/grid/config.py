@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator
 
 from fleetd.grid.document import Document
-from fleetd.grid.schema import Dollars, Section, Text, Texts
+from fleetd.grid.schema import Dollars, Section, Text, Texts, listed
 from fleetd.shared.errors import UserError
 from fleetd.shared.files import expand_home
 from fleetd.shared.keys import KEY_VARIABLES
@@ -60,6 +60,38 @@ class _Provider(Section):
     known_hosts: Text | None = None
 
 
+def _webhook(text: str) -> str:
+    # The address is a secret, so no message repeats it.
+    if not re.fullmatch(r"https?://[^\s/?#]+[!-~]*", text):
+        raise ValueError("must be an address that begins with https:// or http://")
+    return text
+
+
+def _format(text: str) -> str:
+    if text.lower() not in ("json", "slack", "ntfy"):
+        raise ValueError(f'"{text}" is not one of json, slack and ntfy')
+    return text.lower()
+
+
+class Recipient(Section):
+    webhook: Annotated[str, AfterValidator(_webhook)] | None = None
+    format: Annotated[str, AfterValidator(_format)] | None = None
+    command: Text | None = None
+
+    @property
+    def label(self) -> str:
+        return (
+            f"the webhook at {re.split('[/?#]', self.webhook)[2].rpartition('@')[2]}" if self.webhook else "the command"
+        )
+
+
+def _recipients(entries: list[Recipient]) -> list[Recipient]:
+    if not all(entry.webhook or entry.command for entry in entries):
+        raise ValueError('each entry needs a "webhook" or a "command"')
+    webhooks = [entry.model_copy(update={"command": None}) for entry in entries if entry.webhook]
+    return webhooks + [Recipient(command=entry.command) for entry in entries if entry.command]
+
+
 class _Limits(Section):
     budget: Dollars | None = None
 
@@ -68,6 +100,7 @@ class _ConfigFile(Section):
     listen: Annotated[tuple[str, int], BeforeValidator(_listen)] = ("127.0.0.1", 9847)
     providers: Annotated[dict[str, _Provider], BeforeValidator(lambda value: value or {})] = {}
     limits: _Limits = _Limits()
+    notify: Annotated[list[Recipient], BeforeValidator(listed), AfterValidator(_recipients)] = []
 
 
 @dataclass(frozen=True)
@@ -77,6 +110,7 @@ class Config:
     providers: dict[str, ProviderSettings]
     budget: float | None
     named: frozenset[str]  # the providers that the file itself lists
+    notify: list[Recipient]
 
     def provider(self, name: str) -> ProviderSettings:
         if name in self.providers:
@@ -97,7 +131,7 @@ def load_config(path: Path) -> Config:
         document = Document(path)
         parsed = document.validate(_ConfigFile)
         providers |= {name: _settings(document, name, entry) for name, entry in parsed.providers.items()}
-    return Config(path, parsed.listen, providers, parsed.limits.budget, frozenset(parsed.providers))
+    return Config(path, parsed.listen, providers, parsed.limits.budget, frozenset(parsed.providers), parsed.notify)
 
 
 def _settings(document: Document, name: str, entry: _Provider) -> ProviderSettings:

@@ -12,7 +12,7 @@ DEFAULT_CANARY = 300.0
 MAX_GPUS = 16
 
 
-def _listed(value: object) -> object:
+def listed(value: object) -> object:
     if isinstance(value, list):
         return value
     return [value] if value != "" else []
@@ -74,7 +74,7 @@ def _no_spot(value: object) -> bool:
 
 
 Text = Annotated[str, AfterValidator(_filled)]
-Texts = Annotated[list[Text], BeforeValidator(_listed)]
+Texts = Annotated[list[Text], BeforeValidator(listed)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[float, BeforeValidator(parse_size)]
 Dollars = Annotated[float, BeforeValidator(parse_dollars)]
@@ -143,7 +143,7 @@ class GridFile(Section):
 
     name: Annotated[str, AfterValidator(_name)] | None = None
     matrix: Any
-    exclude: Annotated[list[dict[str, Any]], BeforeValidator(_listed)] = []
+    exclude: Annotated[list[dict[str, Any]], BeforeValidator(listed)] = []
     files: Texts = []
     env: Env = {}
     secrets: Texts = []
@@ -153,7 +153,7 @@ class GridFile(Section):
     prepare: Text | None = None
     service: Annotated[Service, BeforeValidator(_service)] | None = None
     run: Text
-    outputs: Annotated[list[Annotated[Text, AfterValidator(_output)]], BeforeValidator(_listed)] = []
+    outputs: Annotated[list[Annotated[Text, AfterValidator(_output)]], BeforeValidator(listed)] = []
     estimate: Text | None = None
     timeout: Duration | None = None
     retries: Retries = 1
@@ -161,4 +161,4 @@ class GridFile(Section):
     canary: Annotated[float, BeforeValidator(_canary)] | None = None  # 0 is off
     pods: Pods = Pods()
     limits: Limits = Limits()
-    overrides: Annotated[list[Override], BeforeValidator(_listed)] = []
+    overrides: Annotated[list[Override], BeforeValidator(listed)] = []

@@ -73,6 +73,11 @@ class Queue:
         """How many it has learned from."""
         return self._durations.count
 
+    @property
+    def weight(self) -> float:
+        """Of all its cells, queued or not."""
+        return float(self.fit.seconds[: len(self.params)].sum())
+
     def pool_of(self, row: int) -> int:
         return int(self._pools[row])
 

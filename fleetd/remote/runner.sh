@@ -34,11 +34,13 @@ report() {
     echo end
 }
 
-# The ends of what the running cell has written, each on one line.
+# The running cell's use of the GPU, and the ends of what it has written, each on one line.
 throughput() {
+    echo beat
     for marker in "$data"/markers/[0-9]*; do
         [ -f "$marker" ] && read -r _ lead ended <"$marker" && [ -n "$lead" ] && [ -z "$ended" ] || continue
         files=$data/attempts/${marker##*/}
+        if [ -f "$files.use" ] && read -r use <"$files.use"; then echo "gpu $use"; fi
         printf 'progress %s ' "${marker##*/}"
         if [ -f "$files.progress" ]; then tail -c 100 "$files.progress" | tr '\r\n' '\t\f'; fi
         printf '\nlog '
@@ -199,7 +201,7 @@ take_back() {
 forget() {
     for step; do
         set -- "$@" "$data/spool/$step" "$data/markers/$step" "$data/attempts/$step"
-        for suffix in pid gpu cause active over progress; do set -- "$@" "$data/attempts/$step.$suffix"; done
+        for suffix in pid gpu use cause active over progress; do set -- "$@" "$data/attempts/$step.$suffix"; done
         shift
     done
     rm -rf "$@" 2>/dev/null

@@ -47,6 +47,8 @@ effort() {
 sample_gpu() {
     use=$(nvidia-smi ${FLEETD_CARDS:+-i "$FLEETD_CARDS"} --query-gpu=utilization.gpu,memory.used \
         --format=csv,noheader,nounits) && [ -d "$folder" ] || return
+    echo "$use" | awk -F, '$1 ~ /^ *[0-9]+$/ { printf "%d ", $1 } END { print "" }' >"$folder.use.new" &&
+        mv -f "$folder.use.new" "$folder.use"
     # Memory in use shows that the cell found the card, though not that it is working now.
     if echo "$use" | grep -qE '^ *[1-9][0-9]*,'; then
         echo >"$folder.active" && echo used >"$folder.gpu"
@@ -81,10 +83,10 @@ monitor() {
             fi
             probed=$now
             [ $((now - active)) -lt "$stall" ] || cause=stall
-            if [ "$has_gpu" ] && ! alive "$sampler"; then
-                sample_gpu &
-                sampler=$!
-            fi
+        fi
+        if [ "$has_gpu" ] && { [ "$probed" = "$now" ] || [ -z "$sampler" ]; } && ! alive "$sampler"; then
+            sample_gpu &
+            sampler=$!
         fi
         [ "$2" = 0 ] || [ $((now - began)) -lt "$2" ] || cause=timeout
         if [ "$1" = run ] && [ -f "$root/job/service" ] && ! serving && [ $((unserved += 1)) -ge 3 ]; then cause=outage; fi

@@ -20,6 +20,7 @@ _MARKER = re.compile(
     re.MULTILINE | re.ASCII,
 )
 _PROGRESS = re.compile(r"^progress ([0-9]{10}) (.*)\nlog (.*)$", re.MULTILINE)
+_GPU_USE = re.compile(r"^gpu((?: [0-9]{1,3})+) ?$", re.MULTILINE)
 _SUM = re.compile(rf"^\\?([0-9a-f]{{64}}) [ *]({_STEP})/", re.MULTILINE)
 _FORGET_AT_ONCE = 100  # the paths go into one command line
 
@@ -38,7 +39,10 @@ def parse_report(text: str) -> Report:
             times = int(began) / 100, int(ended) / 100
             markers[step] = Marker(*times, int(code), cause, gpu == "idle", prepared_in=int(prepared or 0) / 100)
     progress = next(iter(_PROGRESS.findall(text.replace("\f", "\t"))), None)
-    return Report(int(head[1]) / 100, head[2] == "1", markers, frozenset(taken_back), progress)
+    cards = [min(100, int(use)) for line in _GPU_USE.findall(text)[:1] for use in line.split()]
+    gpu_use = sum(cards) / len(cards) / 100 if cards else None
+    now, running = int(head[1]) / 100, head[2] == "1"
+    return Report(now, running, markers, frozenset(taken_back), "\nbeat\n" in text, progress, gpu_use)
 
 
 def parse_sums(text: str) -> Sums:

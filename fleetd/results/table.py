@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fleetd.shared.text import printable
@@ -16,6 +16,16 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 def metric_names(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row["metrics"]))
+
+
+def leading_metrics(cells: Iterable[Row]) -> list[str]:
+    """Fractions first, then other numbers, each in the order that its own file has: that finds the scores."""
+    ranks: dict[str, tuple[int, int]] = {}
+    for metrics in cells:
+        for position, (name, value) in enumerate(metrics.items()):
+            rank = ({float: 0, int: 1}.get(type(value), 2), position)
+            ranks[name] = min(rank, ranks.get(name, rank))
+    return sorted(ranks, key=lambda name: ranks[name])
 
 
 def tabulate(rows: Sequence[Row], metrics: Sequence[str]) -> tuple[list[str], list[list[Any]]]:

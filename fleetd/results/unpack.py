@@ -31,6 +31,7 @@ class Copy:
     folder: Path
     files: dict[str, tuple[int, str]] = field(default_factory=dict)  # path under out/ to size and SHA-256
     digests: Counter[str] = field(default_factory=Counter)  # of every file that was sent, kept or not
+    size: int = 0  # of those files together
     dropped: list[str] = field(default_factory=list)  # links that lead out of it
 
 
@@ -143,6 +144,7 @@ class _Unpacker:
                 for _chunk in chunks:
                     pass
         copy.digests[digest.hexdigest()] += 1
+        copy.size += size
 
     def _reserve(self, size: int) -> None:
         self._total += size

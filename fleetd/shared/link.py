@@ -44,8 +44,9 @@ class Report:
     running: bool  # whether the runner is alive
     markers: Mapping[str, Marker]
     taken_back: frozenset[str] = frozenset()
-    # Only in the reports that come by the clock: a step, the end of its $FLEETD_PROGRESS, and the end of its log.
-    progress: tuple[str, str, str] | None = None
+    by_the_clock: bool = False  # only such a report has what follows
+    progress: tuple[str, str, str] | None = None  # a step, the end of its $FLEETD_PROGRESS, and the end of its log
+    gpu_use: float | None = None  # from 0 to 1, over the pod's cards
 
     @property
     def ended(self) -> list[str]:

@@ -57,3 +57,10 @@ class Fault(StrEnum):
     CELLS = "cells"
     SLOW = "slow"
     LOST = "lost"
+
+
+class NoticeKind(StrEnum):
+    ENDED = "ended"
+    OVER_BUDGET = "over_budget"
+    HALTED = "halted"
+    STUCK = "stuck"  # a pod won't terminate

@@ -12,7 +12,7 @@ from sqlmodel import Session, SQLModel, col, func, select
 from fleetd.shared.spec import CellSpec
 from fleetd.shared.states import OPEN_ATTEMPT, CellState, RunState
 from fleetd.store.schema import open_engine
-from fleetd.store.tables import Attempt, Cell, Event, Pod, Run
+from fleetd.store.tables import Attempt, Cell, Event, Notice, Pod, Run, Sample
 
 _KEYS_AT_ONCE = 10_000
 StoreError = DBAPIError  # after one, nothing in memory can be trusted
@@ -80,12 +80,17 @@ class Store:
     def run(self, run_id: str) -> Run | None:
         return self._session.get(Run, run_id)
 
-    def runs(self) -> Sequence[Run]:
+    def runs(self, limit: int | None = None) -> Sequence[Run]:
         """The latest first."""
-        return self._session.exec(select(Run).order_by(col(Run.number).desc())).all()
+        return self._session.exec(select(Run).order_by(col(Run.number).desc()).limit(limit)).all()
 
     def live_runs(self) -> Sequence[Run]:
         return self._session.exec(select(Run).where(Run.state == RunState.RUNNING).order_by(col(Run.number))).all()
+
+    def ended_runs(self, limit: int, besides: Iterable[str]) -> Sequence[Run]:
+        """Those that ended last."""
+        query = select(Run).where(Run.state != RunState.RUNNING, col(Run.id).not_in(list(besides)))
+        return self._session.exec(query.order_by(col(Run.ended_at).desc()).limit(limit)).all()
 
     def next_run_number(self) -> int:
         return (self._session.exec(select(func.max(Run.number))).one() or 0) + 1
@@ -139,6 +144,31 @@ class Store:
         query = select(Attempt).where(Attempt.pod == pod, col(Attempt.state).in_(OPEN_ATTEMPT))
         return self._session.exec(query.order_by(col(Attempt.id))).all()
 
+    def begun_attempts(self, pod: str) -> Sequence[Row[Any]]:
+        """Plain rows, in the order that they ran."""
+        self._session.flush()
+        query = Attempt.metadata.tables["attempt"].select().order_by(col(Attempt.started_at))
+        begun = query.where(col(Attempt.pod) == pod, col(Attempt.started_at).is_not(None))
+        return self._session.connection().execute(begun).all()
+
+    def cell_keys(self, run_id: str) -> range:
+        query = select(func.min(Cell.key), func.max(Cell.key)).where(Cell.run_id == run_id)
+        first, last = self._session.exec(query).one()
+        return range(first, last + 1)
+
+    def failed_cells(self, run_id: str, limit: int) -> Sequence[Cell]:
+        query = select(Cell).where(Cell.run_id == run_id, Cell.state == CellState.FAILED)
+        return self._session.exec(query.order_by(col(Cell.attempts) == 0).limit(limit)).all()
+
+    def samples(self, run_id: str) -> Sequence[Sample]:
+        return self._session.exec(select(Sample).where(Sample.run_id == run_id).order_by(col(Sample.id))).all()
+
+    def unsent_notices(self) -> Sequence[Notice]:
+        return self._session.exec(select(Notice).where(col(Notice.sent).is_(False)).order_by(col(Notice.id))).all()
+
+    def has_notice(self, pod: str) -> bool:
+        return self._session.exec(select(Notice.id).where(Notice.pod == pod)).first() is not None
+
     def events(self, run_id: str, after: int) -> Sequence[Event]:
         query = select(Event).where(Event.run_id == run_id, Event.id > after)
         return self._session.exec(query.order_by(col(Event.id))).all()
@@ -146,6 +176,6 @@ class Store:
     def last_event(self) -> int:
         return self._session.exec(select(func.max(Event.id))).one() or 0
 
-    def latest_events(self, run_id: str, kind: str, limit: int) -> Sequence[Event]:
-        query = select(Event).where(Event.run_id == run_id, Event.kind == kind)
+    def latest_events(self, run_id: str, kinds: Sequence[str], limit: int | None) -> Sequence[Event]:
+        query = select(Event).where(Event.run_id == run_id, col(Event.kind).in_(kinds))
         return self._session.exec(query.order_by(col(Event.id).desc()).limit(limit)).all()[::-1]

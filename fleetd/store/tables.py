@@ -5,7 +5,7 @@ from typing import Any
 from sqlalchemy import JSON, Index
 from sqlmodel import Field, SQLModel, String
 
-from fleetd.shared.states import AttemptState, CellState, Fault, PodState, RunState
+from fleetd.shared.states import AttemptState, CellState, Fault, NoticeKind, PodState, RunState
 
 
 class Run(SQLModel, table=True):
@@ -75,6 +75,7 @@ class Pod(SQLModel, table=True):
     stops_at: float | None = None  # the latest moment at which it was told to stop its own bill
     created_at: float
     seen_at: float | None = None  # in a listing, last
+    linked_at: float | None = None  # the end of its boot
     ready_at: float | None = None
     gone_at: float | None = None
 
@@ -92,6 +93,8 @@ class Attempt(SQLModel, table=True):
     state: AttemptState = Field(default=AttemptState.WAITING, sa_type=String)
     started_at: float | None = None
     seconds: float | None = None
+    prepared_in: float = 0  # the seconds that `prepare` and the service took, before `started_at`
+    fetched: int = 0  # bytes
 
 
 class Event(SQLModel, table=True):
@@ -101,3 +104,28 @@ class Event(SQLModel, table=True):
     kind: str  # a pod's new state, `failure` or `warning`
     pod: str | None = None
     text: str
+
+
+class Sample(SQLModel, table=True):
+    """A run's spend and forecast at one moment. `eta` is the seconds left."""
+
+    id: int = Field(default=None, primary_key=True)
+    run_id: str = Field(foreign_key="run.id", index=True)
+    at: float
+    spend: float
+    eta: float | None = None
+    eta_low: float | None = None
+    eta_high: float | None = None
+    projected: float | None = None
+
+
+class Notice(SQLModel, table=True):
+    """Committed with what it tells of, so that a crash can't lose it."""
+
+    id: int = Field(default=None, primary_key=True)
+    run_id: str = Field(foreign_key="run.id")
+    at: float
+    kind: NoticeKind = Field(sa_type=String)
+    pod: str | None = None
+    text: str
+    sent: bool = Field(default=False, index=True)

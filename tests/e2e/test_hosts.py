@@ -86,6 +86,16 @@ def test_an_unknown_host_key_is_refused(user, add_host):
     assert "host key" in user.submit("--provider", "lab", code=2).stderr
 
 
+def test_ssh_reaches_a_pod_on_a_host(user, add_host):
+    use(user, add_host())
+    # The ssh command does not go by $HOME.
+    user.configure(lab=user.config["providers"]["lab"] | {"known_hosts": "~/.ssh/known_hosts"})
+    user.grid(1, "sleep 100", pods={"provider": "lab"})
+    user.submit("--detach")
+    (pod,) = user.until(lambda status: status["cells"]["running"])["pods"]["each"]
+    assert user("ssh", pod["name"], "pwd").stdout.endswith(f"{pod['name']}/work\n")
+
+
 def test_a_host_that_dies_gives_its_cells_to_the_other(user, add_host):
     doomed, other = add_host(), add_host()
     use(user, doomed, other)

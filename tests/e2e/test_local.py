@@ -4,20 +4,12 @@ import csv
 import io
 import json
 import os
-import pty
-import re
-import select
 import shutil
-import signal
-import socket
 import sys
-from functools import partial
 from pathlib import Path
 
-import httpx
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.standins.box import nvidia_smi
 from tests.user import SCORE
@@ -185,45 +177,13 @@ def test_logs_follow_a_running_cell_to_its_end(user):
     assert user.finish(logs).stdout == "*** is it\n"
 
 
-def test_a_terminal_shows_live_progress_and_ctrl_c_offers_to_cancel(user):
-    ours, theirs = pty.openpty()
-    user.env["TERM"] = "xterm"
-    user.grid(2, gated(user), pods={"max": 1})
-    # A test run that was started in the background ignores SIGINT, and its children would too.
-    hears_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    submit = user.start("submit", "grid.yaml", stdin=theirs, stdout=theirs, stderr=theirs, preexec_fn=hears_ctrl_c)
-    screen = bytearray()
-
-    def shows(pattern):
-        while select.select([ours], [], [], 0)[0]:
-            screen.extend(os.read(ours, 65536))
-        return re.search(pattern, screen)
-
-    wait_for(lambda: shows(rb"working +n=\d"))
-    submit.send_signal(signal.SIGINT)
-    wait_for(lambda: shows(rb"\[c\]ancel"))
-    os.write(ours, b"c\n")
-    wait_for(lambda: shows(rb"g: cancelled"))
-    assert submit.wait() == 1
-    os.close(ours), os.close(theirs)
-
-
-def test_serve_exports_metrics_and_stop_ends_it(user):
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        user.config["listen"] = f"127.0.0.1:{(port := taken.getsockname()[1])}"
-        user.configure()
-        user.grid()
-        user.submit()
-        assert "metrics are not served" in user.home.log.read_text()
-        assert "already serves" in user("serve", code=2).stderr
-        user("stop")
+def test_serve_is_alone_in_its_home_and_stop_ends_it(user):
+    user.grid()
+    user.submit()
+    assert "already serves" in user("serve", code=2).stderr
+    user("stop")
     serve = user.start("serve")
     user.until(lambda status: status["state"] == "done")
-    web = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
-    families = text_string_to_metric_families(web.get("/metrics").text)
-    samples = {(each.name, each.labels.get("state")): each.value for family in families for each in family.samples}
-    assert (samples["fleetd_cells", "done"], samples["fleetd_burn_rate_dollars_per_hour", None]) == (2, 0)
-    assert (web.get("/healthz").status_code, web.post("/cancel").status_code) == (200, 404)
     assert (user.home.path.stat().st_mode & 0o777, user.home.socket.stat().st_mode & 0o777) == (0o700, 0o600)
     user("stop")
     user.finish(serve)

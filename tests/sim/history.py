@@ -156,7 +156,7 @@ class History:
                 with closing(_Store(self, self._life)) as store, anyio.CancelScope() as self._scope:
                     async with Fleet.open(self._world(self._life), store) as self.fleet:
                         if not store.runs():
-                            self.fleet.submit(self._submission())
+                            self.fleet.submit(self.submission())
                         await anyio.sleep_forever()
             except* Crash:
                 pass
@@ -164,7 +164,7 @@ class History:
             self.crashes += 1
             self.nap(self._away)
 
-    def _submission(self):
+    def submission(self):
         kinds = len(self.spec.specs)
         cells = [
             CellSpec(

@@ -1,0 +1,80 @@
+"""The arguments and flags that several commands share, and their completion."""
+
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fleetd.cli.client import NoDaemon, post
+from fleetd.cli.terminal import Json
+from fleetd.grid.units import parse_dollars
+from fleetd.shared.errors import UserError
+from fleetd.shared.home import Home
+
+
+def parser(parse: Callable[[object], float]) -> Callable[[str], float]:
+    def convert(text: str) -> float:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise typer.BadParameter(str(error)) from None
+
+    return convert
+
+
+def _live_answer(verb: str, **arguments: object) -> list[Json]:
+    """Completion never starts the daemon, and never fails."""
+    with suppress(NoDaemon, UserError, OSError):
+        status, reply = post(Home.locate(), verb, arguments)
+        return reply if status == 200 else []
+    return []
+
+
+def _runs(incomplete: str) -> list[str]:
+    words = dict.fromkeys(word for run in _live_answer("runs") for word in (run["name"], run["run"]))
+    # A shell may expand what it is offered.
+    return [word for word in words if word.startswith(incomplete) and re.fullmatch(r"[\w.+-]+", word)]
+
+
+def live_pods(incomplete: str) -> list[str]:
+    names = [pod["name"] for run in _live_answer("runs", live=True) for pod in run["pods"]["each"]]
+    words = names if incomplete.startswith("fl") else [name.rpartition("-")[2] for name in names]
+    return [word for word in words if word.startswith(incomplete)]
+
+
+class Format(StrEnum):
+    TABLE = "table"
+    CSV = "csv"
+    JSON = "json"
+    MD = "md"
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+    FP16 = "fp16"
+    FP8 = "fp8"
+    INT8 = "int8"
+    INT4 = "int4"
+
+
+Grid = Annotated[Path, Argument(help="The grid file.", show_default=False)]
+Run = Annotated[
+    str | None, Argument(help="A run's id or a grid's name. Without it, the latest run.", autocompletion=_runs)
+]
+Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Detach = Annotated[bool, Option("--detach", "-d", help="Print the run's id and return at once.")]
+Provider = Annotated[str | None, Option(help="local, runpod, or one from the config.")]
+MaxPods = Annotated[int | None, Option(min=1, help="In place of pods.max.")]
+Budget = Annotated[
+    float | None, Option(parser=parser(parse_dollars), metavar="DOLLARS", help="In place of limits.budget.")
+]
+Limit = Annotated[int | None, Option(min=1, help="Take only this many cells, the shortest.")]
+Rerun = Annotated[bool, Option("--rerun", help="Run the finished cells again too.")]
+KeepDone = Annotated[bool, Option("--keep-done", help="Keep results whose files have changed since.")]

@@ -1,0 +1,60 @@
+"""A shell on a pod, in its working folder and with the environment that its cells get."""
+
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from tempfile import NamedTemporaryFile
+
+from fleetd.cli.terminal import Json, interactive
+from fleetd.shared.errors import UserError
+from fleetd.shared.home import Home
+from fleetd.shared.offers import Address
+
+# With the pod's tag it would be killed as a cell's stray.
+_ENTER = (
+    'cd "$1" || exit; shift; set -- "$PWD" "${TERM-dumb}" "$@"; for file in image.env job/env job/exports; do '
+    'if [ -f "$1/$file" ]; then . "$1/$file"; fi; done; unset FLEETD_TAG; cd "$1/work" 2>/dev/null; '
+    'export TERM="$2"; shift 2; exec "$(command -v bash || command -v sh)" "$@"'
+)
+
+
+def _file_option(name: str, path: str) -> list[str]:
+    # ssh splits the value at spaces, and expands % in it.
+    quoted = path.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    return ["-o", f'{name}="{quoted}"']
+
+
+def _options(home: Home, address: Address, pinned: str) -> list[str]:
+    options = ["-p", str(address.port)] if address.port else []
+    options += ["-l", address.user] if address.user else []
+    if address.host_key:
+        options += ["-F", "none", *_file_option("IdentityFile", str(home.ssh_key)), "-o", "IdentitiesOnly=yes"]
+        return [*options, *_file_option("UserKnownHostsFile", pinned), "-o", "StrictHostKeyChecking=yes"]
+    for name, path in (("IdentityFile", address.identity_file), ("UserKnownHostsFile", address.known_hosts)):
+        options += _file_option(name, path) if path else []
+    return options
+
+
+def _call(command: list[str]) -> int:
+    # Ctrl-C is for the shell. A handler, unlike SIG_IGN, is not inherited.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    code = subprocess.call(command)
+    return code if code >= 0 else 128 - code
+
+
+def enter(home: Home, target: Json, words: list[str]) -> int:
+    """One word is shell text. Several are a command and its arguments, which stay as they are."""
+    address = Address(**target["address"])
+    text = words[0] if len(words) == 1 else shlex.join(words)
+    shell = ["sh", "-c", _ENTER, "sh", address.folder, *(["-c", text] if words else [])]
+    if target["kind"] == "local":
+        return _call(shell)
+    if not shutil.which("ssh"):
+        raise UserError("this needs the `ssh` command. Install OpenSSH's client.")
+    terminal = "-t" if interactive() and sys.stdout.isatty() else "-T"
+    with NamedTemporaryFile("w", dir=home.path, prefix="known-host-") as pinned:
+        print("*", address.host_key, file=pinned, flush=True)
+        options = [terminal, "-a", "-o", "LogLevel=ERROR", *_options(home, address, pinned.name)]
+        return _call(["ssh", *options, "--", address.host, shlex.join(shell)])

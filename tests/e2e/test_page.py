@@ -1,0 +1,134 @@
+"""The live page and the saved report, in headless Chromium."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.conftest import lacking
+from tests.e2e.paid import gated, open_gates, paid_grid
+from tests.standins.runpod import KEY
+
+MARKUP = [
+    "</script><script>window.hacked=1</script>",
+    '<img src=x onerror="window.hacked=1">',
+    '<a href="https://evil.test">a</a><b>b</b><!--',
+    "__proto__",
+]
+# The browser itself may reach nothing but loopback.
+FLAGS = ["--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture
+def page():
+    lacking(None if (chromium := shutil.which("chromium")) else "Chromium is not installed")
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=FLAGS) as browser:
+        page, problems = browser.new_page(viewport={"width": 1280, "height": 900}), []
+        page.set_default_timeout(90_000)
+        page.on("pageerror", lambda error: problems.append(error))
+        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line.text))
+        page.on(
+            "request",
+            lambda each: each.url.startswith(("file:", "data:", "http://127.0.0.1:")) or problems.append(each),
+        )
+        yield page
+        assert problems == [] and page.evaluate("window.hacked") is None
+
+
+def visit(page, url):
+    page.goto(url)
+    page.wait_for_selector("body[data-drawn]")
+
+
+def column(page, number):
+    return page.locator(f"#results td:nth-child({number})").all_text_contents()
+
+
+def test_the_page_follows_a_run_and_its_report_opens_offline(user, cloud, page):
+    user.env["TOKEN"] = "s3cret-t0ken"
+    run = f"""[ "$n$word" != 1__proto__ ] || {{ echo "<i>bad</i> $TOKEN"; exit 4; }}; {gated(after=1)}"""
+    paid_grid(
+        user, run=run, matrix={"word": MARKUP, "n": [1, 10]}, name="<u>g", secrets=["TOKEN"], estimate="n", retries=0
+    )
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"] and status["cells"]["done"])
+    visit(page, user.page())
+    expect(page.locator("#cards")).to_contain_text("$0.45/h")
+    expect(page.locator("#pods")).to_contain_text("working")
+    open_gates(cloud)
+    expect(page.locator("#state")).to_have_text("failed")
+    expect(page.locator("#cards")).to_contain_text("$0.00/h")
+    expect(page.locator("#results td.done")).to_have_count(7)
+    served = page.content()
+    user("stop")
+    expect(page.locator("#banner")).to_contain_text("does not answer")
+
+    report = user.project / "results/<u>g/report.html"
+    assert user("report").stdout == f"{report}\n"
+    assert not any(secret in text for secret in (KEY, "s3cret") for text in (served, report.read_text()))
+    page.context.set_offline(True)
+    visit(page, report.as_uri())
+    assert page.locator("h1").inner_text() == "<u>g"
+    assert column(page, 1)[::2] == MARKUP
+    assert page.locator("#failures pre").first.inner_text() == "<i>bad</i> ***"
+    assert page.locator("main img, main a, main i, main u").count() == 0
+    assert "__proto__" in (labels := page.locator("#heat .ytick text").all_text_contents()) and labels[2].startswith(
+        "<a href"
+    )
+    assert page.evaluate("heat.data[0].z") == [[2, 20], [2, 20], [2, 20], [None, 20]]
+    kinds = page.evaluate("timeline.data.map(trace => [trace.name, trace.x.length])")
+    assert {"idle", "boot", "setup"} < {name for name, _ in kinds} and page.locator("#timeline .point").count() > 5
+    assert page.evaluate("spend.data[0].y.at(-1)") == user.status()["spend"]
+    assert page.evaluate("eta.data[2].y.length") > 0
+    assert sum(page.evaluate("phases.data[0].x")) == pytest.approx(user.status()["spend"], abs=1e-6)
+
+    for expected in (["2"] * 3 + ["20"] * 4 + [""], ["20"] * 4 + ["2"] * 3 + [""]):
+        page.get_by_role("button", name="score").click()
+        assert column(page, 4) == expected
+    page.select_option("#heat-y", label="n")
+    page.select_option("#heat-x", label="word")
+    assert page.evaluate("heat.data[0].z") == [[2, 2, 2, None], [20] * 4]
+
+
+def test_ten_thousand_cells(user, page, tmp_path):
+    matrix = {"model": [f"m{n}" for n in range(20)], "task": [f"t{n}" for n in range(50)], "n": list(range(10))}
+    user.grid(run="sleep 100", matrix=matrix, pods={"max": 1})
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    user("cancel", "--yes")
+    user("stop")
+    # To run them all would take minutes, so their rows are written here.
+    with closing(sqlite3.connect(user.home.database)) as db, db:
+        db.execute("update cell set state = 'done', seconds = 1, metrics = json_object('score', key)")
+        db.execute("update pod set gone_at = ready_at + 10001")
+        db.execute("update run set ended_at = (select gone_at from pod), state = 'done'")
+        db.execute(
+            "insert into attempt (cell_key, pod, number, state, started_at, seconds) "
+            "select key, name, 1, 'done', ready_at + key, 1 from cell, pod"
+        )
+    user("report", "-o", str(tmp_path))
+    user.start("serve")
+    for url in ((tmp_path / "report.html").as_uri(), user.page()):
+        visit(page, url)
+        assert page.locator("#range").inner_text() == "1 to 100 of 10,000 cells"
+        for _ in range(2):
+            page.get_by_role("button", name="score").click()
+        page.click("#later")
+        assert column(page, 5)[:2] == ["9900", "9899"]
+        assert page.evaluate("[heat.data[0].z.length, heat.data[0].z[0].length, heat.data[0].z[0][0]]") == [20, 50, 5.5]
+        assert 500 < page.locator("#timeline .point").count() < 2000
+        page.fill("#filter", "m19 t49")
+        assert len(column(page, 1)) == 10
+
+
+def test_the_page_before_any_run(user, page):
+    user.start("serve")
+    visit(page, user.page())
+    expect(page.locator("#banner")).to_contain_text("No runs yet")
+    user.grid()
+    user.submit()
+    expect(page.locator("#results td.done")).to_have_count(2)
+    assert "Give another --output" in user("report", "-o", "no/such/folder.html", code=2).stderr

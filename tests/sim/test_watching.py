@@ -1,0 +1,71 @@
+"""What the metrics and the notices say of runs that take hours."""
+
+import anyio
+import pytest
+
+from fleetd.daemon import story
+from fleetd.daemon.metrics import Metrics
+from tests.sim.cloud import PRICE
+
+
+def notices(h):
+    return [kind for (kind,) in h.query("select kind from notice")]
+
+
+def test_a_pod_that_wont_terminate_is_told_of_once(h):
+    async def script():
+        await h.until(lambda: h.cloud.runs)
+        h.cloud.down_until = h.now() + 3600
+        await anyio.sleep(50)
+        assert notices(h) == []
+        await anyio.sleep(1000)
+        assert (
+            b'fleetd_terminating_seconds{provider="sim",run="%s"} 10' % h.status()["run"].encode()
+            in Metrics(h.fleet).scrape()
+        )
+        h.kill()
+
+    h.grid([10], lease=7200)
+    h.play(script)
+    assert notices(h) == ["stuck", "ended"]
+
+
+def test_running_out_of_budget_is_told(h):
+    h.grid([100] * 20, budget=1)
+    assert notices(h.play()) == ["over_budget"]
+
+
+def test_spend_is_split_by_what_it_bought_and_progress_goes_by_work(h):
+    seen = {}
+
+    async def script():
+        await h.until(lambda: h.count("done") == 5)
+        seen["progress"] = h.status()["progress"]
+        await h.until(lambda: h.state != "running")
+        seen.update(await story.overview(h.fleet, h.fleet.store.runs()[0]))
+
+    h.grid([2000, (1000, "flaky"), *[10] * 5], max_pods=1)
+    h.play(script)
+    pod = h.cloud.ours[0]
+    seconds = {phase: dollars * 3600 / PRICE for phase, dollars in seen["phases"].items()}
+    expected = {"boot": pod.up_at - pod.created, "setup": 10, "work": 3050, "wasted": 100, "idle": 0}
+    assert seconds == pytest.approx(expected, abs=8)
+    assert seen["progress"] == pytest.approx(3040 / 3050, abs=0.01)
+    assert [span["kind"] for span in seen["lanes"][0]["spans"]].count("wasted") == 1
+
+
+def test_series_stay_bounded_as_runs_pile_up(h):
+    lines = []
+
+    async def script():
+        for number in range(8):
+            await h.until(lambda: not h.fleet.runs)
+            lines.append(len(Metrics(h.fleet).scrape().splitlines()))
+            if number < 7:
+                spec = h.spec.model_copy(update={"results": f"{h.spec.results}{number}"})
+                h.fleet.submit(h.submission().model_copy(update={"spec": spec}))
+
+    h.check_commit = h.check_start = lambda *_: None
+    h.grid([(5, "fails")], retries=0)
+    h.play(script)
+    assert lines[0] < lines[4] == lines[7]
