@@ -1,5 +1,6 @@
 """A run's status and its results, for people."""
 
+import math
 import shutil
 import sys
 from collections.abc import Sequence
@@ -54,7 +55,12 @@ def progress(status: Json) -> str:
     return ", ".join(parts)
 
 
-def _pod_row(pod: Json) -> dict[str, str]:
+def _pod_row(pod: Json, *, terse: bool) -> dict[str, str]:
+    cell = (
+        " ".join(value.rpartition("/")[2] or value for value in (pod["params"] or {}).values())
+        if terse
+        else pod["cell"]
+    )
     elapsed = "" if pod["cell_seconds"] is None else duration(round(pod["cell_seconds"]))
     return {
         "POD": short(pod["name"]),
@@ -63,15 +69,19 @@ def _pod_row(pod: Json) -> dict[str, str]:
         "STATE": pod["state"],
         "USE": "" if pod["gpu_use"] is None else f"{pod['gpu_use']:.0%}",
         "AT": elapsed if pod["progress"] is None else f"{pod['progress']:.0%}",
-        "CELL": ": ".join(filter(None, (pod["note"], pod["cell"]))),
+        "CELL": ": ".join(filter(None, (pod["note"], cell))),
     }
 
 
-def pod_table(status: Json, most: int | None = None, indent: str = "  ") -> str:
+def pod_table(status: Json, most: int | None = None, indent: str = "  ", width: float = math.inf) -> str:
+    """Where it is wider than `width`, cells are shown by their values alone."""
     pods = status["pods"]["each"]
-    rows = [_pod_row(pod) for pod in pods[:most]]
-    names = [name for name in rows[0] if any(row[name] for row in rows)]
-    text = columns(names, [[row[name] for name in names] for row in rows], indent)
+    for terse in (False, True):
+        rows = [_pod_row(pod, terse=terse) for pod in pods[:most]]
+        names = [name for name in rows[0] if any(row[name] for row in rows)]
+        text = columns(names, [[row[name] for name in names] for row in rows], indent)
+        if max(map(len, text.splitlines())) <= width:
+            break
     return text + f"\n{indent}and {len(pods) - len(rows)} more" * (len(pods) > len(rows))
 
 

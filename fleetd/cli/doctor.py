@@ -15,7 +15,7 @@ from fleetd.cli.proposal import Choices, propose
 from fleetd.cli.submit import send
 from fleetd.cli.terminal import confirm, say, show
 from fleetd.daemon.world import open_provider
-from fleetd.grid.config import load_config, provider_key
+from fleetd.grid.config import Config, load_config, provider_key
 from fleetd.providers.base import Provider
 from fleetd.shared.errors import BadKey, ProviderError, UserError
 from fleetd.shared.home import Home
@@ -119,7 +119,22 @@ def _drill(findings: _Findings, home: Home, settings: ProviderSettings, *, yes: 
     say(closing_words(status, end["other_rates"]))
 
 
-def doctor(provider: str | None, *, live: bool, yes: bool) -> int:
+async def _check_notifications(findings: _Findings, config: Config) -> None:
+    from fleetd.daemon.notify import Undelivered, deliver
+
+    fields = {"event": "test", "run": "", "name": "", "state": "", "message": "This is a test from fleetd doctor."}
+    if not config.notify:
+        findings.add("FAIL", "notify", f'{config.path} has no "notify"')
+    for recipient in config.notify:
+        try:
+            await deliver(recipient, fields)
+        except Undelivered as error:
+            findings.add("FAIL", "notify", f"{recipient.label}: {error}")
+        else:
+            findings.add("ok", "notify", f"{recipient.label} took a test")
+
+
+def doctor(provider: str | None, *, live: bool, notify: bool, yes: bool) -> int:
     home, findings = Home.locate(), _Findings()
     config = load_config(home.config)
     chosen = [config.provider(provider)] if provider else list(config.providers.values())
@@ -127,6 +142,8 @@ def doctor(provider: str | None, *, live: bool, yes: bool) -> int:
     for subject, folder in (("disk, home", home.path), ("disk, here", Path.cwd())):
         free = shutil.disk_usage(folder).free / 1e9
         findings.check(free >= _LOW_DISK_GB, subject, f"{free:.1f} GB free in {folder}", "make room for results")
+    if notify:
+        anyio.run(_check_notifications, findings, config)
     paid = []
     for settings in chosen:
         try:

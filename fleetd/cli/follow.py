@@ -144,7 +144,7 @@ class Follower:
         if status["state"] == "over_budget":
             say("Submit the grid again to run the rest, with a fresh budget.")
         elif status["state"] != "done":
-            say("`fleetd retry` runs what is not done; `fleetd logs CELL` shows a cell's whole log.")
+            say("`fleetd retry` runs what is not done; `fleetd logs CELL` shows a cell's log.")
         return int(status["state"] != "done")
 
 

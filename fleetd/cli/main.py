@@ -37,12 +37,13 @@ if TYPE_CHECKING:
 
 
 def _examples(*commands: str) -> str:
-    return "\n\n".join(["Examples:", *(f"fleetd {command}" for command in commands)])
+    return "\n".join(["\b", "Examples:", *(f"  fleetd {command}" for command in commands)])
 
 
 app = typer.Typer(
     epilog=_examples("plan grid.yaml", "submit grid.yaml --budget 20", "results --format csv", "pods"),
     no_args_is_help=True,
+    rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -98,7 +99,7 @@ def submit(
     keep_done: KeepDone = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Show the plan, and rent nothing.")] = False,
 ) -> None:
-    """Show the plan, ask before spending, then run the grid and follow it."""
+    """Run a grid and follow it. Shows the plan first, and asks before spending."""
     from fleetd.cli import submit
 
     choices = _choices(provider, max_pods, budget, limit, rerun, keep_done)
@@ -161,7 +162,7 @@ def report(
     run: Run = None,
     output: Annotated[Path | None, Option("--output", "-o", help="In place of report.html in the results.")] = None,
 ) -> None:
-    """Save a run's page as one HTML file that opens offline, and print its path."""
+    """Save a run's page as one HTML file that opens offline. Prints its path."""
     from fleetd.cli import runs
 
     _done(runs.report(run, output))
@@ -214,7 +215,7 @@ def cancel(run: Run = None, yes: Yes = False) -> None:
 
 @app.command(epilog=_examples("retry", "retry longctx --budget 30"))
 def retry(run: Run = None, yes: Yes = False, detach: Detach = False, budget: Budget = None) -> None:
-    """Queue a run's failed and cancelled cells again, within the same budget."""
+    """Queue a run's failed and cancelled cells again. The budget stays the same."""
     from fleetd.cli import submit
 
     _done(submit.retry(run, budget, yes=yes, detach=detach))
@@ -274,12 +275,13 @@ def reap(
 def doctor(
     provider: Provider = None,
     live: Annotated[bool, Option("--live", help="Also rent the cheapest pod for a few minutes.")] = False,
+    notify: Annotated[bool, Option("--notify", help="Also send a test to each notification.")] = False,
     yes: Yes = False,
 ) -> None:
     """Check the key, balance, stock, disk and clock."""
     from fleetd.cli import doctor
 
-    _done(doctor.doctor(provider, live=live, yes=yes))
+    _done(doctor.doctor(provider, live=live, notify=notify, yes=yes))
 
 
 @app.command(epilog=_examples("serve"))

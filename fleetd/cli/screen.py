@@ -51,14 +51,22 @@ def _money(status: Json) -> list[Text]:
     return lines
 
 
-def _pods(status: Json, most: int) -> list[Text]:
+def _pods(status: Json, most: int, width: int) -> list[Text]:
     pods = status["pods"]["each"]
-    header, *rows = display.pod_table(status, most if len(pods) <= most else most - 1, "").splitlines()
+    header, *rows = display.pod_table(status, most if len(pods) <= most else most - 1, "", width).splitlines()
     lines = [_line((header, "dim")), *(_line((row, "")) for row in rows)]
     for line, pod in zip(lines[1:], pods, strict=False):
         if (start := line.plain.find(pod["state"])) >= 0:
             line.stylize(_POD_STYLES.get(pod["state"], "cyan"), start, start + len(pod["state"]))
     return lines
+
+
+def _failure(text: str, width: int) -> list[Text]:
+    gist = display.gist(text)
+    cell, failed, cause = gist.partition(" failed: ")
+    if len(gist) <= width or not failed:
+        return [_line((gist, "red"))]
+    return [_line((f"{cell} failed:", "red")), _line((f"  {cause}", ""))]
 
 
 def render(status: Json, width: int, height: int) -> RenderableType:
@@ -79,6 +87,6 @@ def render(status: Json, width: int, height: int) -> RenderableType:
     top += _money(status) if status["_paid"] else []
     top += [_line((status["reason"], "yellow"))] if status["reason"] else []
     failures = status["_failures"][-_FAILURES:] if status["cells"]["failed"] else []
-    bottom = [Text(), *(_line((display.gist(text), "red")) for text in failures)] if failures else []
+    bottom = [Text(), *(line for text in failures for line in _failure(text, width))] if failures else []
     room = max(2, height - len(top) - len(bottom) - 3)
-    return Group(*top, *([Text(), *_pods(status, room)] if status["pods"]["live"] else []), *bottom)
+    return Group(*top, *([Text(), *_pods(status, room, width)] if status["pods"]["live"] else []), *bottom)

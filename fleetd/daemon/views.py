@@ -43,6 +43,7 @@ def _pod(pod: LivePod, now: float) -> Json:
         "rate": round(pod.row.rate, 6),
         "spend": round(pod.spent(now), 6),
         "cell": describe(running[0].cell.params) if running and pod.state != PodState.PARKED else None,
+        "params": running[0].cell.params if running and pod.state != PodState.PARKED else None,
         "progress": running[0].throughput.fraction if running else None,
         "cell_seconds": round(max(0, now - (running[0].row.started_at or now)), 1) if running and pod.link else None,
         "gpu_use": pod.gpu_use if running and pod.link else None,

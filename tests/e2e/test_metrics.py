@@ -53,10 +53,11 @@ def scrape(user):
 
 def test_prometheus_follows_a_priced_run(user, cloud, prometheus):
     cloud.markup = 1.5
-    run = f'echo "80, 9000" >/tmp/gpu-use; [ "$n$FLEETD_ATTEMPT" != 11 ]; {gated(COUNTED, after=1)}'
-    paid_grid(user, 4, run, pods={"max": 2}, estimate="n * 100", setup="sleep 1", canary=False)
+    run = f'echo "80, 9000" >/tmp/gpu-use; [ "$n$FLEETD_ATTEMPT" != 11 ]; {gated(COUNTED, after=2)}'
+    paid_grid(user, 4, run, pods={"max": 2}, estimate="500 / n", setup="sleep 1", canary=False)
     user.submit("--detach")
     prometheus.until('fleetd_pods{state="working"} == 2 and on (run) fleetd_cells{state="running"} == 2')
+    prometheus.until('fleetd_cells{state="done"} > 0')
     prometheus.until("fleetd_gpu_utilization_ratio == 0.8")
     burn = pytest.approx([sum(pod.rate for pod in cloud.live)], rel=1e-5)
     assert prometheus.query("fleetd_burn_rate_dollars_per_hour") == burn

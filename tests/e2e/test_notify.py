@@ -52,9 +52,10 @@ def test_slack_ntfy_and_a_command_hear_of_a_runs_end(user, hook):
 def test_a_notice_outlives_an_outage_and_a_crash_and_its_address_stays_secret(user, hook):
     hook.down, user.config["notify"] = True, {"webhook": f"{hook.url}/T0KEN"}
     user.configure()
+    assert "the webhook at 127.0.0.1" in user("doctor", "--provider", "local", "--notify", code=1).stdout
     user.grid(1, setup="false", pods={"max": 1})
     user.submit(code=1)
-    wait_for(lambda: hook.tries > 1)
+    wait_for(lambda: hook.tries > 2)
     user.kill_daemon()
     hook.down = False
     user("status")

@@ -25,7 +25,7 @@ def test_watch_shows_money_time_pods_and_failures_in_80_columns(user, cloud):
     user.submit("--detach")
     user.until(lambda status: status["cells"]["running"] == 2)
     with Terminal(user, "watch") as terminal:
-        rows = r"(^\w{8}  A40  \$0.45/h  working  97%  25%  n=\d model=an-organisation[^\n]*…\n){2}"
+        rows = r"(^\w{8}  A40  \$0.45/h  working  97%  25%  \d a-model-with[^\n]*…\n){2}"
         screen = terminal.shows(
             r"\d+% of the work.*Time   about.*\$0.91/h for 2 pods.*of \$5.00\nCost   about.*" + rows
         )
@@ -41,9 +41,9 @@ def test_watch_shows_money_time_pods_and_failures_in_80_columns(user, cloud):
 
 
 def test_ctrl_c_in_submit_offers_to_cancel_and_many_pods_fit_a_small_screen(user):
-    user.grid(5, f'[ "$n" != 1 ]; {WAITS}', pods={"max": 4}, retries=0)
-    with Terminal(user, "submit", "grid.yaml", lines=13) as terminal:
-        terminal.shows(r"^g on local: running.*4 running.*working +\S+ +n=\d.*^and \d more\n\nn=1 failed: exited")
+    user.grid(5, f'[ "$n" != 5 ]; {WAITS}', pods={"max": 4}, retries=0, estimate="n * 100")
+    with Terminal(user, "submit", "grid.yaml", lines=12) as terminal:
+        terminal.shows(r"^g on local: running.*4 running.*working +\S+ +n=\d.*^and \d more\n\nn=5 failed: exited")
         terminal.type("\x03")
         terminal.shows(r"\[c\]ancel")
         terminal.type("c\n")
@@ -103,7 +103,7 @@ def test_completion_offers_runs_and_pods_and_ssh_works_on_a_local_pod(user):
 
 @pytest.mark.parametrize("command", app.registered_commands, ids=lambda command: command.callback.__name__)
 def test_each_command_has_examples_that_parse(command):
-    examples = [line.split()[1:] for line in command.epilog.splitlines() if line.startswith("fleetd")]
+    examples = [line.split()[1:] for line in command.epilog.splitlines() if line.startswith("  fleetd")]
     assert examples
     for name, *words in examples:
         assert name == command.callback.__name__

@@ -12,7 +12,7 @@ const COLORS = {
 const ink = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
 
 function plot(id, traces, { xaxis, yaxis, ...layout }) {
-  const axis = { gridcolor: ink("line"), zerolinecolor: ink("line"), automargin: true };
+  const axis = { gridcolor: ink("line"), zerolinecolor: ink("line"), automargin: true, ticklabelstandoff: 5 };
   const common = {
     height: 220,
     margin: { t: 24, r: 8, b: 8, l: 8 },
@@ -148,5 +148,5 @@ function drawPhases(overview) {
     marker: { color: parts.map(([phase]) => COLORS[phase]) },
   };
   const xaxis = { visible: false, fixedrange: true, range: [0, 1.6 * most] };
-  return plot("phases", [trace], { xaxis, yaxis: { autorange: "reversed", fixedrange: true } });
+  return plot("phases", [trace], { xaxis, yaxis: { autorange: "reversed", fixedrange: true, showgrid: false } });
 }

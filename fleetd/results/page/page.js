@@ -103,7 +103,8 @@ async function draw(overview) {
   drawPods(overview.status);
   drawFailures(overview);
   byId("spend-section").hidden = !overview.status._paid;
-  await Promise.all([drawTimeline, drawEta, drawPhases, ...(overview.status._paid ? [drawSpend] : [])].map((chart) => chart(overview)));
+  const charts = [drawTimeline, drawEta, drawPhases, ...(overview.status._paid ? [drawSpend] : [])];
+  await Promise.all(charts.map((chart) => chart(overview)));
 }
 
 async function ask(path) {

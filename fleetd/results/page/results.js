@@ -37,7 +37,11 @@ function takeCells({ metrics, rows, left_out }) {
   varied.sort((one, other) => (other.values.length > 1) - (one.values.length > 1));
   offer("heat-value", view.columns.filter((each) => each.numeric), 0);
   offer("heat-y", varied, 0);
-  offer("heat-x", varied, Math.min(1, varied.length - 1));
+  // A record's fields go together, and would only fill a diagonal.
+  const crosses = ({ at, values }) =>
+    new Set(view.rows.map((row) => JSON.stringify([row[varied[0].at], row[at]]))).size >
+    Math.max(values.length, varied[0].values.length);
+  offer("heat-x", varied, Math.max(0, varied.findIndex(crosses)));
   drawTable();
   return drawHeat();
 }
@@ -97,7 +101,7 @@ function ticks(column) {
   const every = Math.ceil(column.values.length / 30);
   const tickvals = [...column.values.keys()].filter((place) => place % every === 0);
   const ticktext = tickvals.map((place) => inert(column.values[place], 36));
-  return { tickvals, ticktext, title: { text: inert(column.name) }, showgrid: false, zeroline: false };
+  return { tickvals, ticktext, title: { text: inert(column.name), standoff: 12 }, showgrid: false, zeroline: false };
 }
 
 function drawHeat() {
@@ -106,7 +110,8 @@ function drawHeat() {
   const y = down === across ? strip : down;
   const fits = value && across && across.values.length * y.values.length <= 10 * view.rows.length + 1e4;
   byId("heat").hidden = !fits;
-  byId("heat-note").textContent = !value ? "No cell has a number yet." : fits ? "" : "These axes make too many squares.";
+  const note = (text) => (byId("heat-note").textContent = text);
+  note(!value ? "No cell has a number yet." : fits ? "" : "These axes make too many squares.");
   if (!fits) return Promise.resolve();
   const [columns, rows] = [across, y].map(({ values }) => new Map(values.map((each, place) => [each, place])));
   const squares = y.values.map(() => across.values.map(() => []));
@@ -118,7 +123,7 @@ function drawHeat() {
   const z = squares.map((row) => row.map(mean));
   const says = (numbers, i, j) =>
     `${inert(`${y.values[i]} ${across.values[j]}`)}: ${brief(z[i][j])} (${count(numbers.length, "cell")})`;
-  if (squares.flat().some((numbers) => numbers.length > 1)) byId("heat-note").textContent = "The mean over the other axes.";
+  if (squares.flat().some((numbers) => numbers.length > 1)) note("The mean over the other axes.");
   const trace = {
     type: "heatmap",
     z,
