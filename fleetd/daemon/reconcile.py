@@ -93,6 +93,9 @@ def miss(run: LiveRun, pod: LivePod, asked_at: float, released: bool) -> None:
     if row.provider_id is None and not pod.unwatched:
         # Most likely it never was. It may have lived too briefly to be listed, so the budget stays short of that.
         row.unproven, row.spent, row.rate = pod.spent(asked_at), 0, 0
+    elif released and pod.released_at and (row.seen_at or 0) <= pod.released_at:
+        # No listing has had it since its terminate was confirmed, so that is when its bill ended.
+        row.spent, row.metered_at = row.spent_by(pod.released_at), run.world.now()
     else:
         note_stop(pod, pod.pool.spec, run.world.now())
     pod.vanished = True
