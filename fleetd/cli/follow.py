@@ -149,10 +149,11 @@ class Follower:
 
 
 def closing_words(status: Json, other_rates: list[float]) -> str:
-    if not status["_paid"]:
-        return f"Cost: {dollars(0)}. No pod of this run is left, and nothing is billing for it."
-    words = f"Cost: {dollars(status['spend'])}. {status['provider']} lists no pod of this run"
+    if status["_paid"]:
+        words, clear = f"Cost: {dollars(status['spend'])}. {status['provider']} lists no pod of this run", ":"
+    else:
+        words, clear = f"Cost: {dollars(0)}. No pod of this run is left", ", and"
     if other_rates:
         others = f"{count(len(other_rates), 'other pod')} at {dollars(sum(other_rates))}/h"
-        return f"{words}, but {others}; see `fleetd pods`."
-    return f"{words}: nothing is billing."
+        return f"{words}, but fleetd has {others}; see `fleetd pods`."
+    return f"{words}{clear} nothing is billing{'' if status['_paid'] else ' for it'}."

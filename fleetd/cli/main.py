@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
@@ -27,6 +26,7 @@ from fleetd.cli.options import (
     Yes,
     live_pods,
     parser,
+    run_names,
 )
 from fleetd.cli.terminal import say, show
 from fleetd.grid.units import parse_parameters, parse_size
@@ -160,7 +160,9 @@ def watch(run: Run = None) -> None:
 @app.command(epilog=_examples("report", "report longctx -o longctx.html"))
 def report(
     run: Run = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="In place of report.html in the results.")] = None,
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="PATH", help="In place of report.html in the results.")
+    ] = None,
 ) -> None:
     """Save a run's page as one HTML file that opens offline. Prints its path."""
     from fleetd.cli import runs
@@ -197,7 +199,7 @@ def logs(
         Argument(metavar="CELL-OR-POD", help="An id's prefix, axis=value pairs, or a pod.", autocompletion=live_pods),
     ],
     follow: Annotated[bool, Option("--follow", "-f", help="Keep printing until it ends.")] = False,
-    run: Annotated[str | None, Option(help="Look in this run only.")] = None,
+    run: Annotated[str | None, Option(help="Look in this run only.", autocompletion=run_names)] = None,
 ) -> None:
     """Print a cell's log, or a pod's log of its boot and setup."""
     from fleetd.cli import runs

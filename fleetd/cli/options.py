@@ -35,7 +35,7 @@ def _live_answer(verb: str, **arguments: object) -> list[Json]:
     return []
 
 
-def _runs(incomplete: str) -> list[str]:
+def run_names(incomplete: str) -> list[str]:
     words = dict.fromkeys(word for run in _live_answer("runs") for word in (run["name"], run["run"]))
     # A shell may expand what it is offered.
     return [word for word in words if word.startswith(incomplete) and re.fullmatch(r"[\w.+-]+", word)]
@@ -65,7 +65,7 @@ class Precision(StrEnum):
 
 Grid = Annotated[Path, Argument(help="The grid file.", show_default=False)]
 Run = Annotated[
-    str | None, Argument(help="A run's id or a grid's name. Without it, the latest run.", autocompletion=_runs)
+    str | None, Argument(help="A run's id or a grid's name. Without it, the latest run.", autocompletion=run_names)
 ]
 Yes = Annotated[bool, Option("--yes", "-y", help="Don't ask.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from fleetd.cli import display
-from fleetd.cli.client import Client, Fallback
+from fleetd.cli.client import Client, DaemonTrouble, Fallback
 from fleetd.cli.terminal import Json, columns, confirm, interactive, public, say, show, show_json
 from fleetd.results.table import to_csv, to_markdown
 from fleetd.shared.errors import UserError
@@ -69,16 +69,18 @@ def watch(run: str | None) -> int:
     from fleetd.cli.follow import Follower
 
     with _client() as client:
-        reply = client.call("status", run=run)
+        reply = client.call("status", run=run, to_watch=True)
         return Follower(client, reply["run"], reply["_event"]).watch()
 
 
-def report(run: str | None, output: Path | None) -> int:
+def report(run: str | None, output: str | None) -> int:
     from fleetd.results.report import document
 
     with _client() as client:
         reply = client.call("report", run=run)
-    path = output or Path(reply["overview"]["status"]["results"])
+    path = Path(output or reply["overview"]["status"]["results"])
+    if output and output.endswith("/"):
+        path.mkdir(parents=True, exist_ok=True)
     if not output and not path.is_dir():
         raise UserError(f"{path} is no longer there. Say where the report goes, with --output.")
     path = path / "report.html" if path.is_dir() else path
@@ -150,6 +152,8 @@ def logs(words: list[str], run: str | None, *, follow: bool) -> int:
             if reply.get("note") not in (None, said):
                 say(said := reply["note"])
             if not reply["more"]:
-                if not (follow and reply["live"]) or client.passive:
+                if not (follow and reply["live"]):
                     return 0
+                if client.passive:
+                    raise DaemonTrouble("the daemon was stopped. `fleetd wait` takes the run up again.")
                 time.sleep(_LOG_POLL_SECONDS)

@@ -1,5 +1,6 @@
 """The live display of a run, which fits 80 columns."""
 
+import textwrap
 import time
 
 from rich.console import Group, RenderableType
@@ -85,7 +86,7 @@ def render(status: Json, width: int, height: int) -> RenderableType:
         _time(status),
     ]
     top += _money(status) if status["_paid"] else []
-    top += [_line((status["reason"], "yellow"))] if status["reason"] else []
+    top += [_line((part, "yellow")) for part in textwrap.wrap(status["reason"] or "", width, max_lines=3)]
     failures = status["_failures"][-_FAILURES:] if status["cells"]["failed"] else []
     bottom = [Text(), *(line for text in failures for line in _failure(text, width))] if failures else []
     room = max(2, height - len(top) - len(bottom) - 3)

@@ -76,5 +76,6 @@ def retry(run: str | None, budget: float | None, *, yes: bool, detach: bool) -> 
         elif spec.provider.paid and budget and budget > (spec.budget or 0):
             confirm(f"Raise the budget to {dollars(budget)}?", yes=yes, refusal="nothing was rented")
         reply = client.call("retry", run=status["run"], credentials=credentials, budget=budget)
-        say(f"Queued {count(reply['cells'], 'cell')} again.")
+        raised = f" The budget is now {dollars(budget)}." if budget else ""
+        say(f"Queued {count(reply['cells'], 'cell')} again.{raised}")
         return _see_through(client, status["run"], reply["event"], detach=detach)

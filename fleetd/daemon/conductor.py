@@ -10,6 +10,7 @@ from fleetd.daemon.pod import LivePod
 from fleetd.daemon.pool import LivePool
 from fleetd.daemon.run import LiveRun
 from fleetd.daemon.table import fail_deleted, keep_table, write_table
+from fleetd.planner import health
 from fleetd.planner.model import (
     Abandon,
     Action,
@@ -80,7 +81,7 @@ class Conductor:
         if run.pods and (unsettled or not run.informed):
             return None
         acted = False
-        for action in plan(run.snapshot(now), now):
+        for action in plan(snapshot := run.snapshot(now), now):
             if isinstance(action, Finish):
                 return action
             if self._passive:
@@ -90,6 +91,8 @@ class Conductor:
                 acted = True
             elif not any(pod.order for pod in run.pods.values()) and run.pools[action.pool].market.should_look():
                 tasks.start_soon(self._look, run.pools[action.pool])
+        for pool in snapshot.pools if len(snapshot.pools) > 1 and not self._passive else ():
+            acted |= health.is_given_up(pool) and self._tell_of_halt(run.pools[pool.id], len(pool.queue))
         trouble = str(run.account.error) if run.account.error else run.waiting_for
         if trouble and now - self._said_at.get(trouble, 0) > _REPEAT_SECONDS:
             self._said_at[trouble], acted = now, True
@@ -97,6 +100,17 @@ class Conductor:
         if acted:
             run.commit()
         return None
+
+    def _tell_of_halt(self, pool: LivePool, cells: int) -> bool:
+        if pool.standing.given_up:
+            return False
+        last = next((pod.reason for pod in reversed(self._run.gone) if pod.pool == pool.id and pod.fault), None)
+        text = f"{count(cells, 'cell')} will not run, because pod after pod failed"
+        pool.standing.given_up = text = text + (f". The last: {last.splitlines()[0]}" if last else "")
+        pool.save()
+        self._run.tell("failure", text)
+        self._run.notify(NoticeKind.HALTED, f"is halted in part: {text}")
+        return True
 
     def _try_the_disk(self, full: DiskFull, now: float) -> None:
         """Room can be measured. Any other write error is only tried again, ever less often."""
@@ -163,6 +177,7 @@ class Conductor:
 
     async def _finish(self, finish: Finish) -> None:
         run, row = self._run, self._run.row
+        row.progress = run.progress()
         if row.ending is None:
             row.ending, row.reason = finish.state, self._explain(finish)
         if row.ending != RunState.OVER_BUDGET:

@@ -70,8 +70,8 @@ class Desk:
         row, attached = self._fleet.submit(parsed)
         return {"run": row.id, "attached": attached, "event": event, "spec": row.spec}
 
-    async def do_status(self, run: str | None, to_change: bool = False) -> Json:
-        row = self._find(run, to_change=to_change)
+    async def do_status(self, run: str | None, to_change: bool = False, to_watch: bool = False) -> Json:
+        row = (to_watch and not run and self._fleet.worth_watching()) or self._find(run, to_change=to_change)
         return self._status(row) | {
             "_failures": self._failures(row),
             "_spec": row.spec,
@@ -86,15 +86,10 @@ class Desk:
         with anyio.move_on_after(_FOLLOW_SECONDS):
             while run in self._fleet.runs:
                 await anyio.sleep(_POLL_SECONDS)
-        fleet = self._fleet
-        others = {
-            pod.name: pod.row.rate for other in fleet.runs.values() if other.id != run for pod in other.pods.values()
-        }
-        others |= {pod.name: pod.rate for account in fleet.accounts.values() for pod in account.orphans}
         return {
             "status": self._status(row := self._find(run)) | {"_failures": self._failures(row)},
             "events": [event.model_dump() for event in self._store.events(run, after)],
-            "other_rates": [rate for rate in others.values() if rate],
+            "other_rates": self._fleet.other_rates(run),
         }
 
     async def do_results(self, run: str | None) -> list[Json]:
@@ -107,7 +102,10 @@ class Desk:
     async def do_report(self, run: str | None) -> Json:
         row = self._find(run)
         overview = await story.overview(self._fleet, row)
-        return {"overview": overview | {"runs": []}, "cells": await story.cells_json(self._fleet, row)}
+        return {
+            "overview": overview | {"runs": [], "other_rates": []},
+            "cells": await story.cells_json(self._fleet, row),
+        }
 
     async def do_address(self, word: str) -> Json:
         """How to reach a live pod."""

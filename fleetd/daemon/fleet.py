@@ -133,6 +133,16 @@ class Fleet:
             with anyio.move_on_after(1, shield=True):
                 await account.provider.close()
 
+    def other_rates(self, run_id: str) -> list[float]:
+        """Of each pod that bills, and is not this run's."""
+        rates = {pod.name: pod.row.rate for run in self.runs.values() if run.id != run_id for pod in run.pods.values()}
+        rates |= {pod.name: pod.rate for account in self.accounts.values() for pod in account.orphans}
+        return [rate for rate in rates.values() if rate]
+
+    def worth_watching(self) -> Run | None:
+        """The latest live run, or else the latest."""
+        return next(iter(self.store.live_runs()[-1:] or self.store.runs(1)), None)
+
     def rekey(self, run: LiveRun, account: Account) -> None:
         """The run's key has stopped working, and another key lists its pods."""
         run.credentials, run.account = run.credentials.model_copy(update={"key": account.key}), account
@@ -209,6 +219,7 @@ class Fleet:
         self._lock(row.id, row.results)
         self.vault.save(row.id, credentials)
         self.store.requeue(row.id)
+        row.rounds = [*row.rounds, [row.created_at, row.ended_at]]
         row.state, row.ending, row.reason, row.ended_at = RunState.RUNNING, None, None, None
         row.round, row.pools, row.created_at = row.round + 1, {}, self.world.now()
         row.spec = row.spec | {"budget": budget or row.spec["budget"]}

@@ -8,11 +8,11 @@ from fleetd.daemon.fleet import Fleet
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.run import LiveRun
 from fleetd.daemon.views import Json
-from fleetd.results.folder import ResultsFolder
+from fleetd.results.folder import ResultsFolder, attempt_folder, cell_folder
 from fleetd.shared.errors import CommandFailed, LinkDown, ProviderError, UserError
 from fleetd.shared.link import PREPARATION
 from fleetd.shared.states import AttemptState, CellState, PodState
-from fleetd.shared.text import count, describe, mask, suggestion, variable_name
+from fleetd.shared.text import count, describe, mask, secret_forms, suggestion, variable_name
 from fleetd.store.tables import Pod, Run
 
 _CHUNK_BYTES = 2**20
@@ -55,6 +55,16 @@ def _whole_lines(data: bytes) -> bytes:
     return data[:end] if end or len(data) < _CHUNK_BYTES else data
 
 
+def _showable(data: bytes, hidden: list[str], *, redrawing: bool) -> bytes:
+    """With an unfinished line too, as when a cell hangs, unless more of it could change how it is shown."""
+    lines = _whole_lines(data)
+    rest = data[len(lines) :]
+    forms = [form.encode() for form in secret_forms(hidden)]
+    cut = any(rest.endswith(form[:size]) for form in forms for size in range(1, min(len(form), len(rest) + 1)))
+    plain = rest.isascii() and b"\x1b" not in rest and not (lines.endswith(b"\r") if lines else redrawing)
+    return data if plain and not cut else lines
+
+
 def _from_file(path: Path, source: str, cursor: Json, *, live: bool) -> Json:
     # The stored log is masked, so its offsets are those of the text that was shown.
     start = cursor["shown"] if cursor.get("source") == source else 0
@@ -83,12 +93,13 @@ async def _from_pod(run: LiveRun, pod: LivePod, step: str, source: str, cursor: 
             "live": True,
             "note": f"can't read it now: {error}",
         }
-    lines = _whole_lines(data)
+    lines = _showable(data, run.credentials.hidden, redrawing=cursor.get("redrawing", False))
+    redrawing = lines.endswith(b"\r") if lines else cursor.get("redrawing", False)
     text = mask(lines.decode(errors="surrogateescape"), run.credentials.hidden).encode(errors="surrogateescape")
     cursor = {"source": source, "read": cursor["read"] + len(lines), "shown": cursor["shown"] + len(text)}
     return {
         "text": text.decode(errors="replace"),
-        "cursor": cursor,
+        "cursor": cursor | {"redrawing": redrawing},
         "more": len(data) == _CHUNK_BYTES,
         "live": True,
     }
@@ -96,7 +107,12 @@ async def _from_pod(run: LiveRun, pod: LivePod, step: str, source: str, cursor: 
 
 async def read_cell(fleet: Fleet, row: Run, key: int, cursor: Json) -> Json:
     cell, run = fleet.store.cells_by_key([key])[key], fleet.runs.get(row.id)
-    source = f"attempt {cell.attempts}"
+    source, folder = f"attempt {cell.attempts}", ResultsFolder(Path(row.results))
+    if (followed := cursor.get("source", source)) != source:
+        # The end of a failed attempt is what the reader is waiting for.
+        failed = attempt_folder(cell_folder(cell.id, cell.params), row.id, int(followed.split()[1]))
+        reply = _from_file(folder.log(failed), followed, cursor, live=True)
+        return reply if reply["more"] else reply | {"cursor": {}, "more": True, "note": f"--- {source}"}
     for pod in run.pods.values() if run else ():
         for attempt in pod.attempts.values():
             if run and attempt.cell is cell and attempt.row.state != AttemptState.WAITING:
@@ -105,7 +121,7 @@ async def read_cell(fleet: Fleet, row: Run, key: int, cursor: Json) -> Json:
     if cell.folder is None:
         note = f"it is {cell.state}, and has no log" + (f": {cell.error}" if cell.error else "")
         return {"text": "", "cursor": cursor, "more": False, "live": live, "note": note}
-    return _from_file(ResultsFolder(Path(row.results)).log(cell.folder), source, cursor, live=live)
+    return _from_file(folder.log(cell.folder), source, cursor, live=live)
 
 
 async def read_pod(fleet: Fleet, row: Run, stored: Pod, cursor: Json) -> Json:

@@ -95,17 +95,23 @@ async def _insist(recipient: Recipient, fields: dict[str, str]) -> None:
             await anyio.sleep(pauses.next())
 
 
+async def _recipients(fleet: Fleet) -> list[Recipient]:
+    """Read each time, so that an edit needs no restart. A notice waits for a mistake in the config to be put right."""
+    pauses = Backoff(1, 30)
+    while True:
+        try:
+            return load_config(fleet.world.home.config).notify
+        except UserError as error:
+            log.warning("a notification waits for the config", why=str(error))
+        await anyio.sleep(pauses.next())
+
+
 async def _send(fleet: Fleet, notice: Notice) -> None:
     run = fleet.store.run(notice.run_id)
     assert run
     message = printable(notice.text)[:_LONGEST_TEXT]
     fields = {"event": str(notice.kind), "run": run.id, "name": run.name, "state": str(run.state), "message": message}
-    try:
-        # Read each time, so that an edit needs no restart.
-        recipients = load_config(fleet.world.home.config).notify
-    except UserError as error:
-        log.warning("a notification was not delivered", why=str(error))
-        return
+    recipients = await _recipients(fleet)
     async with task_group() as tasks:
         for recipient in recipients if fleet.world.now() - notice.at < _STALE_SECONDS else ():
             tasks.start_soon(_insist, recipient, fields)

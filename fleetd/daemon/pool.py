@@ -17,6 +17,7 @@ class Standing(BaseModel):
     canary_passed: bool = False
     prepares: dict[int, float] = {}  # seconds, by group
     halted: dict[int, str] = {}  # why a group's cells are given up
+    given_up: str | None = None  # why no more of its pods are rented, while other pools go on
 
 
 class LivePool:

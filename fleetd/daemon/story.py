@@ -9,7 +9,7 @@ import anyio
 from fleetd.daemon import views
 from fleetd.daemon.fleet import Fleet
 from fleetd.daemon.table import pages
-from fleetd.daemon.tally import Tally
+from fleetd.daemon.tally import PHASES, Tally, busy_seconds
 from fleetd.daemon.views import Json
 from fleetd.results.table import leading_metrics
 from fleetd.shared.states import AttemptState, PodState
@@ -87,21 +87,49 @@ def _failures(fleet: Fleet, row: Run, pods: Sequence[Pod]) -> list[Json]:
     return [{"subject": printable(subject), "text": printable(text or "")} for subject, text in cells + hosts]
 
 
+def _shift(row: Run, moment: float) -> float:
+    """Closes the pauses before each `retry`, by moving what came before them later."""
+    starts = [*(start for start, _ in row.rounds[1:]), row.created_at]
+    return moment + float(
+        sum(after - end for (_, end), after in zip(row.rounds, starts, strict=False) if moment < after)
+    )
+
+
+def _seconds_by_phase(pods: Sequence[Pod], fleet: Fleet, row: Run, tallies: Mapping[str, Tally]) -> dict[str, float]:
+    total, now, live = dict.fromkeys(PHASES, 0.0), fleet.world.now(), fleet.runs.get(row.id)
+    for pod in (pod for pod in pods if pod.provider_id):
+        going = live.pods.get(pod.name) if live else None
+        busy = busy_seconds(pod, tallies[pod.name], now, *(going.open_seconds(now) if going else ()))
+        busy["idle"] = max(0, (pod.gone_at or now) - pod.created_at - sum(busy.values()))
+        total = {phase: total[phase] + busy[phase] for phase in PHASES}
+    return total
+
+
 async def overview(fleet: Fleet, row: Run) -> Json:
     store, now = fleet.store, fleet.world.now()
     pods = store.pods(row.id)
     lanes, tallies = await _timeline(fleet, row, pods, now)
-    live, samples = fleet.runs.get(row.id), store.samples(row.id)
+    for stretch in (*lanes, *(span for lane in lanes for span in lane["spans"])):
+        stretch |= {key: _shift(row, stretch[key]) for key in ("start", "end")}
+    live = fleet.runs.get(row.id)
+    samples = [
+        each.model_dump(exclude={"id", "run_id"}) | {"at": _shift(row, each.at)} for each in store.samples(row.id)
+    ]
     warnings = store.latest_events(row.id, ["warning", "retry"], _WARNINGS)
+    status, tallies = views.status(store, row, live), live.tallies if live else tallies
     return {
         "now": now,
-        "began": min([row.created_at, *(pod.created_at for pod in pods), *(sample.at for sample in samples[:1])]),
+        "began": min([(row.ended_at or now) - status["_seconds"], *(lane["start"] for lane in lanes)]),
         "ended": row.ended_at,
-        "status": views.status(store, row, live),
-        "phases": views.spend_by_phase(pods, live.tallies if live else tallies, live),
+        "status": status,
+        "other_rates": fleet.other_rates(row.id),
+        "phases": views.spend_by_phase(pods, tallies, live)
+        if status["_paid"]
+        else _seconds_by_phase(pods, fleet, row, tallies),
         "lanes": lanes,
-        "samples": [sample.model_dump(exclude={"id", "run_id"}) for sample in samples],
+        "samples": samples,
         "failures": _failures(fleet, row, pods),
+        "failures_left_out": max(0, status["cells"]["failed"] - _FAILURES),
         "warnings": [{"at": event.at, "text": printable(event.text)} for event in warnings],
         "runs": [{"run": each.id, "name": each.name, "state": each.state} for each in store.runs(_OTHER_RUNS)],
     }

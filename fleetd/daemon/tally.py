@@ -42,19 +42,25 @@ class Tally:
             self.wasted += attempt.seconds or 0
 
 
-def phases(pod: Pod, tally: Tally, now: float, working: float = 0, preparing: float = 0) -> dict[str, float]:
-    """The pod's spend, split up. `working` and `preparing` are the seconds of its open attempts."""
-    end, gone = pod.gone_at or now, pod.state == PodState.GONE
-    left = pod.spent if gone else pod.spent_by(now)
-    if pod.ready_at is None and (gone or pod.state == PodState.TERMINATING):
-        return dict.fromkeys(PHASES, 0.0) | {"wasted": left}
+def busy_seconds(pod: Pod, tally: Tally, now: float, working: float = 0, preparing: float = 0) -> dict[str, float]:
+    """`working` and `preparing` are the seconds of its open attempts."""
+    end = pod.gone_at or now
     linked = pod.linked_at or end
-    seconds = {
+    return {
         "work": tally.work + working,
         "wasted": tally.wasted,
         "boot": linked - pod.created_at,
         "setup": (pod.ready_at or end) - linked + tally.prepare + preparing,
     }
+
+
+def phases(pod: Pod, tally: Tally, now: float, working: float = 0, preparing: float = 0) -> dict[str, float]:
+    """The pod's spend, split up."""
+    gone = pod.state == PodState.GONE
+    left = pod.spent if gone else pod.spent_by(now)
+    if pod.ready_at is None and (gone or pod.state == PodState.TERMINATING):
+        return dict.fromkeys(PHASES, 0.0) | {"wasted": left}
+    seconds = busy_seconds(pod, tally, now, working, preparing)
     # A pod that has parked has its disk's price in its row.
     parked = pod.rescued or pod.state == PodState.PARKED or pod.rate < pod.offer["price"] / 4
     rate = pod.offer["price"] + pod.offer["disk_price"] if parked else pod.rate

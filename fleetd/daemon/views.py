@@ -65,10 +65,27 @@ def _held_up_by(run: LiveRun) -> str | None:
         return f"fetching is paused: {run.disk_full}"
     if run.account.error:
         return str(run.account.error)
-    stuck = next((pod for pod in run.pods.values() if pod.note and pod.state == PodState.PARKED), None)
-    if stuck:
-        return f"{stuck.name} is parked: {stuck.note}"
-    return None if run.row.ending else run.waiting_for
+    for state in (PodState.TERMINATING, PodState.PARKED):
+        if stuck := _stuck(run, state):
+            return f"{stuck.name} is {state}: {stuck.note}"
+    given_up = (pool.standing.given_up for pool in run.pools.values())
+    return None if run.row.ending else run.waiting_for or next(filter(None, given_up), None)
+
+
+def _stuck(run: LiveRun, state: PodState) -> LivePod | None:
+    return next((pod for pod in run.pods.values() if pod.note and pod.state == state), None)
+
+
+def _seconds(row: Run, now: float | None) -> float:
+    """Without the pauses before each `retry`."""
+    rounds = [*row.rounds, (row.created_at, row.ended_at or now or row.created_at)]
+    return float(sum(end - start for start, end in rounds))
+
+
+def _progress(row: Run, cells: Mapping[str, int]) -> float:
+    if (ended := (cells["done"] + cells["failed"]) / sum(cells.values())) == 1 or row.progress is None:
+        return ended
+    return row.progress
 
 
 def status(store: Store, row: Run, live: LiveRun | None) -> Json:
@@ -78,6 +95,8 @@ def status(store: Store, row: Run, live: LiveRun | None) -> Json:
         ahead, spend, reason, pods = live.forecast(), live.spend, _held_up_by(live), list(live.pods.values())
         if reason and not row.ending and all(pod.order for pod in pods):
             state = "waiting"
+        if _stuck(live, PodState.TERMINATING) and (row.ending or not cells["queued"] + cells["running"]):
+            ahead = None
     else:
         spend = sum(pod.spent for pod in store.pods(row.id))
         if cells["done"] + cells["failed"] == sum(cells.values()):
@@ -97,7 +116,7 @@ def status(store: Store, row: Run, live: LiveRun | None) -> Json:
             "parked": sum(pod.state == PodState.PARKED for pod in pods),
             "each": [_pod(pod, live.world.now()) for pod in pods] if live else [],
         },
-        "progress": round(live.progress() if live else (cells["done"] + cells["failed"]) / sum(cells.values()), 4),
+        "progress": round(live.progress() if live else _progress(row, cells), 4),
         "spend": round(spend, 6),
         "budget": row.spec["budget"],
         "burn_rate": round(sum(pod.row.rate for pod in pods), 6),
@@ -107,6 +126,6 @@ def status(store: Store, row: Run, live: LiveRun | None) -> Json:
         "projected_cost_interval": cost and cost[::2],
         "_live": live is not None,
         "_ending": row.ending,
-        "_seconds": (row.ended_at or (live.world.now() if live else row.created_at)) - row.created_at,
+        "_seconds": _seconds(row, live.world.now() if live else None),
         "_paid": row.spec["provider"]["kind"] not in ("local", "ssh"),
     }

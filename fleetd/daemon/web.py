@@ -102,8 +102,9 @@ class Web:
         return PlainTextResponse("ok\n")
 
     def _run(self, request: Request, fleet: Fleet) -> Run | None:
-        wanted = request.query_params.get("run")
-        return fleet.store.run(wanted) if wanted else next(iter(fleet.store.runs(1)), None)
+        if not (wanted := request.query_params.get("run")):
+            return fleet.worth_watching()
+        return fleet.store.run(wanted) or next((row for row in fleet.store.runs() if row.name == wanted), None)
 
     async def _overview_json(self, request: Request, fleet: Fleet) -> str:
         row = self._run(request, fleet)

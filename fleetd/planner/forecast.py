@@ -6,7 +6,7 @@ from statistics import NormalDist
 
 import numpy as np
 
-from fleetd.planner import sizing
+from fleetd.planner import health, sizing
 from fleetd.planner.durations import Fit
 from fleetd.planner.features import Floats
 from fleetd.planner.model import PodView, Snapshot
@@ -137,7 +137,7 @@ def forecast(snapshot: Snapshot, now: float) -> Forecast | None:
     end, cost, work, fleet = np.zeros(_DRAWS), np.zeros(_DRAWS), np.zeros(_DRAWS), 0
     wants: Sequence[Want] = sizing.wants(snapshot, Purse(snapshot), now)
     for want in wants:
-        if not want.pool.active and not (want.pool.queue and not snapshot.ending):
+        if not want.pool.active and not (want.pool.queue and not snapshot.ending and health.can_rent(want.pool)):
             continue
         # A pool with no place in the fleet yet gets one when another is done.
         queued = not want.pool.active and not want.coming

@@ -27,6 +27,15 @@ def may_replace(pool: Pool) -> bool:
     return pool.strikes < MAX_STRIKES and faults < 2 * pool.spec.max_pods + 6
 
 
+def is_given_up(pool: Pool) -> bool:
+    """It has cells left, no pod, and will get none."""
+    return bool(pool.queue and not pool.pods and not can_rent(pool))
+
+
+def can_rent(pool: Pool) -> bool:
+    return may_replace(pool) and not (pool.offers and not usable_offers(pool))
+
+
 def bad_locations(pool: Pool) -> frozenset[str]:
     at_fault = (Fault.BOOT, Fault.HOST, Fault.CELLS, Fault.SLOW)
     return frozenset(pod.location for pod in pool.past if pod.fault in at_fault and pod.location)

@@ -72,7 +72,7 @@ def _dead_end(want: Want, purse: Purse) -> Finish | None:
     pool = want.pool
     if not pool.queue:
         return Finish(RunState.DONE)
-    if not health.may_replace(pool) or (pool.offers and not want.offers):
+    if not health.can_rent(pool):
         return Finish(RunState.FAILED, "pod after pod failed, so no more were rented")
     cheapest = min((offer.rate for offer in want.offers), default=0)
     if not want.pods and not purse.affordable(1, cheapest, sizing.least_work(pool)):

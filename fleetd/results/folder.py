@@ -60,6 +60,10 @@ def cell_folder(cell_id: str, params: Mapping[str, str]) -> str:
     return f"{'_'.join(filter(None, words))[:_LABEL_LENGTH]}-{cell_id}".lstrip("-")
 
 
+def attempt_folder(cell: str, run: str, attempt: int) -> str:
+    return f"failed/{cell}/{run}-attempt-{attempt}"
+
+
 class ResultsFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -114,14 +118,14 @@ class ResultsFolder:
         return f"cells/{name}"
 
     def keep_failed(self, copy: Path, cell: str, run: str, attempt: int) -> str:
-        folder = f"failed/{cell}/{run}-attempt-{attempt}"
+        folder = attempt_folder(cell, run, attempt)
         with self._writing():
             shutil.rmtree(self.path / folder, ignore_errors=True)
             self._move(copy, self.path / folder)
         return folder
 
     def keep_halted(self, log: str, cell: str, run: str, attempt: int) -> str:
-        folder = f"failed/{cell}/{run}-attempt-{attempt}"
+        folder = attempt_folder(cell, run, attempt)
         with self._writing():
             self.out(folder).mkdir(parents=True, exist_ok=True)
             self.log(folder).write_text(log, encoding="utf-8")

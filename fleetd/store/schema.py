@@ -8,7 +8,7 @@ from sqlalchemy.engine import URL
 
 from fleetd.shared.errors import UserError
 
-HEAD = "0002"  # known here so that an ordinary start need not import Alembic
+HEAD = "0003"  # known here so that an ordinary start need not import Alembic
 
 
 def migrations_folder() -> Path:

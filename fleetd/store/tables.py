@@ -21,6 +21,8 @@ class Run(SQLModel, table=True):
     created_at: float  # of its latest round
     ended_at: float | None = None
     round: int = 0  # one more at each `retry`, which forgives earlier faults
+    rounds: list[Any] = Field(default_factory=list, sa_type=JSON)  # the start and end of each earlier one
+    progress: float | None = None  # by estimated work, when it ended
     pools: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)  # each pool's `Standing`
     history: list[Any] = Field(default_factory=list, sa_type=JSON)  # `Past` cells, until the run is done
 
@@ -77,6 +79,7 @@ class Pod(SQLModel, table=True):
     seen_at: float | None = None  # in a listing, last
     linked_at: float | None = None  # the end of its boot
     ready_at: float | None = None
+    setup_seconds: float = 0
     gone_at: float | None = None
 
     def spent_by(self, now: float) -> float:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.e2e.paid import paid_grid
+from tests.e2e.paid import gated, open_gates, paid_grid
 from tests.user import SCORE
 
 MATRIX = {"model": [{"id": "a", "size": 1}, {"id": "b", "size": 2}], "n": [1, 2, 3]}
@@ -145,3 +145,14 @@ def test_an_env_override_does_not_restart_the_service_for_each_cell(user):
     )
     user.submit()
     assert lines(user) == ["a", "b"]
+
+
+def test_a_kind_of_pod_that_keeps_failing_is_told_of_and_leaves_the_forecast(user, cloud):
+    rule = {"when": {"n": 2}, "pods": {"gpu": "H100"}, "env": {"BROKEN": "1"}, "estimate": "1000000 * n"}
+    paid_grid(user, 2, gated(), {"max": 2}, setup='[ -z "$BROKEN" ]', estimate="n", overrides=[rule], canary=False)
+    user.submit("--detach")
+    status = user.until(lambda status: status["reason"] and (status["eta_seconds"] or 1e9) < 1000)
+    assert status["reason"].startswith("1 cell will not run, because pod after pod failed. The last: its setup")
+    open_gates(cloud)
+    user("wait", code=1)
+    assert user.scores() == [2, None]

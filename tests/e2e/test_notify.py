@@ -64,6 +64,17 @@ def test_a_notice_outlives_an_outage_and_a_crash_and_its_address_stays_secret(us
     assert "not delivered" in (log := user.home.log.read_text()) and "T0KEN" not in log
 
 
+def test_a_notice_waits_for_a_mistake_in_the_config_to_be_put_right(user, hook):
+    user.config["notify"] = {"webhook": hook.url}
+    user.grid(1, "sleep 600")
+    user.submit("--detach")
+    user.home.config.write_text("notfy: {}")
+    user("cancel")
+    wait_for(lambda: "waits for the config" in user.home.log.read_text())
+    user.configure()
+    assert json.loads(wait_for(lambda: hook.posts)[0][2])["state"] == "cancelled"
+
+
 @pytest.mark.parametrize(
     ("notify", "advice"),
     [

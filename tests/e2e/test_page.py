@@ -1,5 +1,6 @@
 """The live page and the saved report, in headless Chromium."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -55,7 +56,13 @@ def test_the_page_follows_a_run_and_its_report_opens_offline(user, cloud, page):
     )
     user.submit("--detach")
     user.until(lambda status: status["cells"]["running"] and status["cells"]["done"])
+    (user.project / "smoke.yaml").write_text("{matrix: {n: [1]}, run: echo >$FLEETD_OUT/x}")
+    assert "but fleetd has 1 other pod at $0.45/h" in user("submit", "smoke.yaml").stderr
+    visit(page, f"{user.page()}?run=smoke")
+    expect(page.locator("#cards")).to_contain_text("1 pod outside this run, at $0.45/h")
     visit(page, user.page())
+    expect(page.locator("h1")).to_have_text("<u>g")
+    visit(page, f"{user.page()}?run=<u>g")
     expect(page.locator("#cards")).to_contain_text("$0.45/h")
     expect(page.locator("#pods")).to_contain_text("working")
     open_gates(cloud)
@@ -67,7 +74,7 @@ def test_the_page_follows_a_run_and_its_report_opens_offline(user, cloud, page):
     expect(page.locator("#banner")).to_contain_text("does not answer")
 
     report = user.project / "results/<u>g/report.html"
-    assert user("report").stdout == f"{report}\n"
+    assert user("report", "<u>g").stdout == f"{report}\n"
     assert not any(secret in text for secret in (KEY, "s3cret") for text in (served, report.read_text()))
     page.context.set_offline(True)
     visit(page, report.as_uri())
@@ -81,9 +88,10 @@ def test_the_page_follows_a_run_and_its_report_opens_offline(user, cloud, page):
     assert page.evaluate("heat.data[0].z") == [[2, 20], [2, 20], [2, 20], [None, 20]]
     kinds = page.evaluate("timeline.data.map(trace => [trace.name, trace.x.length])")
     assert {"idle", "boot", "setup"} < {name for name, _ in kinds} and page.locator("#timeline .point").count() > 5
-    assert page.evaluate("spend.data[0].y.at(-1)") == user.status()["spend"]
+    spend = json.loads(user("runs", "--json").stdout)[1]["spend"]
+    assert page.evaluate("spend.data[0].y.at(-1)") == spend
     assert page.evaluate("eta.data[2].y.length") > 0
-    assert sum(page.evaluate("phases.data[0].x")) == pytest.approx(user.status()["spend"], abs=1e-6)
+    assert sum(page.evaluate("phases.data[0].x")) == pytest.approx(spend, abs=1e-6)
 
     for expected in (["2"] * 3 + ["20"] * 4 + [""], ["20"] * 4 + ["2"] * 3 + [""]):
         page.get_by_role("button", name="score").click()

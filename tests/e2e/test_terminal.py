@@ -83,6 +83,19 @@ def test_logs_follow_a_cell_across_a_cut_link_and_a_dead_daemon(user, cloud):
     assert user.finish(logs).stdout == "last\n"
 
 
+def test_logs_show_an_unfinished_line_and_the_end_of_each_failed_attempt(user):
+    gate = f'until [ -e "{user.folder}/go$FLEETD_ATTEMPT" ]; do sleep 0.1; done'
+    user.grid(1, f'printf "try $FLEETD_ATTEMPT..."; {gate}; echo crashed; exit 3')
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    logs = user.start("logs", "n=1", "-f")
+    for attempt, text in enumerate(["try 1...", "crashed\ntry 2..."], 1):
+        assert logs.stdout.read(len(text)) == text
+        (user.folder / f"go{attempt}").touch()
+    said = user.finish(logs)
+    assert (said.stdout, said.stderr.splitlines()[-1]) == ("crashed\n", "--- attempt 2")
+
+
 def test_completion_offers_runs_and_pods_and_ssh_works_on_a_local_pod(user):
     user.command = [str(Path(sys.executable).with_name("fleetd"))]
 

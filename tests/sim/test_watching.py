@@ -23,6 +23,7 @@ def test_a_pod_that_wont_terminate_is_told_of_once(h):
             b'fleetd_terminating_seconds{provider="sim",run="%s"} 10' % h.status()["run"].encode()
             in Metrics(h.fleet).scrape()
         )
+        assert h.status()["eta_seconds"] is None and h.status()["reason"]
         h.kill()
 
     h.grid([10], lease=7200)
@@ -52,6 +53,23 @@ def test_spend_is_split_by_what_it_bought_and_progress_goes_by_work(h):
     assert seconds == pytest.approx(expected, abs=8)
     assert seen["progress"] == pytest.approx(3040 / 3050, abs=0.01)
     assert [span["kind"] for span in seen["lanes"][0]["spans"]].count("wasted") == 1
+
+
+def test_the_pause_before_a_retry_is_not_part_of_a_runs_time(h):
+    seen = {}
+
+    async def script():
+        await h.until(lambda: h.state != "running")
+        await anyio.sleep(9000)
+        h.fleet.retry(row := h.fleet.store.runs()[0], h.submission().credentials, None)
+        await h.until(lambda: h.state != "running")
+        seen.update(await story.overview(h.fleet, row))
+
+    h.grid([(100, "flaky")], retries=0)
+    h.play(script)
+    alive = sum(pod.ran_until - pod.created for pod in h.cloud.ours)
+    assert seen["status"]["_seconds"] == pytest.approx(seen["ended"] - seen["began"]) == pytest.approx(alive, abs=20)
+    assert seen["lanes"][1]["start"] - seen["lanes"][0]["end"] == pytest.approx(0, abs=10)
 
 
 def test_series_stay_bounded_as_runs_pile_up(h):

@@ -34,6 +34,11 @@ function timeUnit(seconds) {
 
 const lengthOf = (overview) => (overview.ended ?? overview.now) - overview.began;
 
+function outline(kind, bars) {
+  // A failure must show however short it was.
+  return kind === "wasted" ? { color: COLORS.wasted, width: 1 } : { color: ink("card"), width: bars < 400 ? 0.8 : 0 };
+}
+
 function drawTimeline(overview) {
   const { lanes, began } = overview;
   const unit = timeUnit(lengthOf(overview));
@@ -57,12 +62,12 @@ function drawTimeline(overview) {
       width: 0.7,
       hovertext: spans.map((span) => `${span.says}: ${duration(span.end - span.start)}`),
       hoverinfo: "text",
-      marker: { color: COLORS[kind], line: { color: ink("card"), width: spans.length < 400 ? 0.8 : 0 } },
+      marker: { color: COLORS[kind], line: outline(kind, spans.length) },
     }));
   const every = Math.ceil(lanes.length / 40);
   const named = [...lanes.keys()].filter((place) => place % every === 0);
   return plot("timeline", traces, {
-    height: 70 + Math.min(700, 26 * Math.max(1, lanes.length)),
+    height: 70 + Math.min(700, 26 * Math.max(2, lanes.length)),
     barmode: "overlay",
     showlegend: true,
     xaxis: unit.axis,
@@ -119,21 +124,9 @@ function drawEta(overview) {
   return plot("eta", traces, { xaxis: across.axis, yaxis: { ...up.axis, ...range }, hovermode: "x", showlegend: true });
 }
 
-function secondsByPhase(lanes) {
-  const seconds = { boot: 0, setup: 0, work: 0, wasted: 0, idle: 0 };
-  for (const lane of lanes) {
-    seconds.idle += lane.end - lane.start;
-    for (const span of lane.spans.filter((each) => each.kind !== "parked")) {
-      seconds[span.kind === "running" ? "work" : span.kind] += span.end - span.start;
-      seconds.idle -= span.end - span.start;
-    }
-  }
-  return { ...seconds, idle: Math.max(0, seconds.idle) };
-}
-
 function drawPhases(overview) {
   const paid = overview.status._paid;
-  const parts = Object.entries(paid ? overview.phases : secondsByPhase(overview.lanes));
+  const parts = Object.entries(overview.phases);
   const total = parts.reduce((sum, [, amount]) => sum + amount, 0) || 1;
   const most = Math.max(...parts.map(([, amount]) => amount)) || 1;
   byId("phases-title").textContent = paid ? "Where the dollars went" : "Where the pods' time went";

@@ -7,6 +7,16 @@ function card(title, figure, ...notes) {
   return element("div", { className: "card" }, element("span", {}, title), element("b", {}, figure), ...lines);
 }
 
+function payingCard({ status: { burn_rate, pods }, other_rates: others }) {
+  const elsewhere = others.reduce((sum, rate) => sum + rate, 0);
+  return card(
+    "Paying now",
+    `${dollars(burn_rate + elsewhere)}/h`,
+    count(pods.live, "pod") + (pods.parked ? `, ${pods.parked} parked` : ""),
+    others.length && `and ${count(others.length, "pod")} outside this run, at ${dollars(elsewhere)}/h`,
+  );
+}
+
 function timeCard({ status, now, ended, began }) {
   if (ended) return card("Took", duration(ended - began), `ended ${new Date(1000 * ended).toLocaleString()}`);
   if (status.eta_seconds === null) return card("Time left", "not known yet", `${duration(now - began)} so far`);
@@ -25,11 +35,11 @@ function costCard(status) {
 
 function drawCards(overview) {
   const { status } = overview;
-  const { cells, pods } = status;
+  const { cells } = status;
   const others = ["running", "failed", "cancelled"].filter((state) => cells[state]);
   const bar = element("progress", { value: status.progress, title: `${percent(status.progress)} of the work` });
   byId("cards").replaceChildren(
-    card("Paying now", `${dollars(status.burn_rate)}/h`, count(pods.live, "pod"), pods.parked && `${pods.parked} parked`),
+    payingCard(overview),
     timeCard(overview),
     costCard(status),
     card(
@@ -56,9 +66,9 @@ function drawPods({ pods }) {
   byId("pods").replaceChildren(...(rows.length ? [table(heads, rows)] : []));
 }
 
-function drawFailures({ failures, warnings, status }) {
+function drawFailures({ failures, warnings, failures_left_out: hidden }) {
   const box = byId("failures");
-  const signature = JSON.stringify([failures, warnings]);
+  const signature = JSON.stringify([failures, warnings, hidden]);
   // Drawing them again would close what the reader has opened.
   if (box.signature === signature) return;
   box.signature = signature;
@@ -67,7 +77,6 @@ function drawFailures({ failures, warnings, status }) {
     const summary = element("summary", {}, element("b", { className }, subject), ` ${first}`);
     return element("details", { open }, summary, element("pre", {}, rest.join("\n") || first));
   };
-  const hidden = status.cells.failed - failures.length;
   box.replaceChildren(
     ...failures.map(({ subject, text }, place) => entry("failed", subject, text, place < 3 && text.includes("\n"))),
     hidden > 0 ? element("p", { className: "dim" }, `results.csv has ${count(hidden, "more failed cell")}.`) : "",
@@ -83,7 +92,8 @@ function warn(text) {
 function drawHeader({ status, runs, now }) {
   document.title = `${status.name}: ${status.state} · fleetd`;
   byId("name").textContent = status.name;
-  Object.assign(byId("state"), { hidden: false, className: `chip ${status.state}`, textContent: status.state });
+  const state = status._live && status._ending ? `${status._ending}; its pods are going` : status.state;
+  Object.assign(byId("state"), { hidden: false, className: `chip ${status.state}`, textContent: state });
   byId("about").textContent = `run ${status.run} on ${status.provider}, as of ${new Date(1000 * now).toLocaleString()}`;
   const select = byId("runs");
   select.hidden = runs.length < 2;
