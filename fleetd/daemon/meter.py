@@ -46,7 +46,7 @@ def _latest_stop(pod: LivePod, spec: RunSpec) -> float:
     row = pod.row
     if pod.released_at:
         return pod.released_at + _WATCHED_SECONDS
-    if row.stops_at is None or (row.nonce is None and pod.state == PodState.TERMINATING):
+    if row.stops_at is None or (row.provider_id and row.nonce is None and pod.state == PodState.TERMINATING):
         # Nothing shows that it ever had a watchdog, so a terminate whose reply was lost may have ended it.
         return math.inf
     by_share = max(

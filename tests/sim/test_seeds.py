@@ -25,6 +25,10 @@ def test_a_pod_that_parks_again_and_again_unseen_is_not_given_up_on_a_guess():
     assert "ran out before" not in play(4046).trace[-1]
 
 
+def test_unclear_creates_before_a_long_sleep_do_not_use_up_the_budget():
+    assert play(2321).state == "done"
+
+
 def test_a_seed_replays_in_another_process():
     seed = next(seed for seed in range(SEEDS) if play(seed).crashes > 2)
     command = [sys.executable, "-c", f"from tests.sim.seeds import play; print(play({seed}))"]
