@@ -20,7 +20,7 @@ lint: .venv/lint.stamp
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
-	shellcheck -x fleetd/remote/*.sh .ci/run
+	shellcheck -x fleetd/*/*.sh .ci/run
 
 .venv/bin/python:
 	$(PYTHON) -m venv .venv

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fleetd.cli.terminal import Json, columns
-from fleetd.results.table import as_text, leading_metrics, tabulate
+from fleetd.results.table import Row, as_text, leading_metrics, tabulate
 from fleetd.shared.text import count, dollars, duration
 
 _MOST_METRICS = 8
@@ -106,22 +106,23 @@ def status_text(status: Json) -> str:
     return "\n".join(lines)
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else as_text(value)
     return text if len(text) <= _LONGEST_VALUE else f"{text[: _LONGEST_VALUE - 3]}..."
 
 
-def result_table(rows: Sequence[Json]) -> tuple[str, int]:
+def result_table(rows: Sequence[Row]) -> tuple[str, int]:
     """The table, and the number of metrics that did not fit in it."""
     names = leading_metrics(row["metrics"] for row in rows)
-    rows = [row | {"cost": dollars(row["cost"]) if row["cost"] >= 0.0001 else None} for row in rows]
+    rows = [{**row, "cost": dollars(row["cost"]) if row["cost"] >= 0.0001 else None} for row in rows]
     order = list(dict.fromkeys(name for row in rows for name in row["metrics"]))
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else sys.maxsize
     hidden = {"attempts", "id", "error"} | (set() if any(row["cost"] for row in rows) else {"cost"})
+    cards = any(row["gpu"] not in (None, "CPU") for row in rows)
     for shown in range(min(len(names), _MOST_METRICS), -1, -1):
         header, body = tabulate(rows, sorted(names[:shown], key=order.index))
-        kept = [index for index, name in enumerate(header) if name not in hidden]
-        text = columns([header[index] for index in kept], [[_brief(line[index]) for index in kept] for line in body])
+        kept = [index for index, name in enumerate(header if cards else header[:-1]) if name not in hidden]
+        text = columns([header[index] for index in kept], [[brief(line[index]) for index in kept] for line in body])
         if shown <= 1 or max(map(len, text.splitlines())) <= width:
             break
     return text, len(names) - shown

@@ -16,6 +16,7 @@ from fleetd.cli.submit import send
 from fleetd.cli.terminal import confirm, say, show
 from fleetd.daemon.world import open_provider
 from fleetd.grid.config import Config, load_config, provider_key
+from fleetd.grid.document import Document
 from fleetd.providers.base import Provider
 from fleetd.shared.errors import BadKey, ProviderError, UserError
 from fleetd.shared.home import Home
@@ -84,7 +85,7 @@ def _drill(findings: _Findings, home: Home, settings: ProviderSettings, *, yes: 
     }
     with TemporaryDirectory() as folder, Client(home, "start") as client:
         Path(folder, "doctor.yaml").write_text(json.dumps(grid))
-        with propose(home, Path(folder, "doctor.yaml"), Choices(), strict=True) as proposal:
+        with propose(home, Document(Path(folder, "doctor.yaml")), Choices(), strict=True) as proposal:
             proposal.work_out(Choices(rerun=True))
             if not (offer := next((offer for offer in proposal.offers[0] if offer.in_stock), None)):
                 raise UserError(f"{settings.name} has nothing in stock for the live check. Try again later.")

@@ -17,6 +17,7 @@ from fleetd.shared.text import count, describe, dollars, duration, printable
 _LINE_SECONDS = (2, 60)  # between two progress lines: at least, and at most
 _FINAL_ROWS = 60
 _FINAL_FAILURES = 5
+_WORTH_BAKING_SECONDS = 1
 _STYLES = {"failure": "red", "warning": "yellow", "waiting": "yellow", "retry": "yellow", "canary": "green"}
 _LABELLED = ("booting", "draining", "parked", "terminating", "warning")
 
@@ -140,12 +141,25 @@ class Follower:
         if status["reason"]:
             say(display.indented(status["reason"]))
         say(f"Results: {status['results']}/results.csv" + f" (with {' and '.join(extra)})" * bool(extra))
+        if status["setup"]["pods"]:
+            say(_setup_words(status))
         say(closing_words(status, reply["other_rates"]))
         if status["state"] == "over_budget":
             say("Submit the grid again to run the rest, with a fresh budget.")
         elif status["state"] != "done":
             say("`fleetd retry` runs what is not done; `fleetd logs CELL` shows a cell's log.")
         return int(status["state"] != "done")
+
+
+def _setup_words(status: Json) -> str:
+    setup = status["setup"]
+    words = f"Setup took {duration(setup['seconds'])} over {count(setup['pods'], 'pod')}"
+    if not status["_paid"]:
+        return f"{words}."
+    words += f", for {dollars(setup['cost'])}."
+    if (each := setup["seconds"] / setup["pods"]) < _WORTH_BAKING_SECONDS:
+        return words
+    return f"{words} Baking it with `fleetd image` would save up to that, and {duration(each)} of each pod's start."
 
 
 def closing_words(status: Json, other_rates: list[float]) -> str:

@@ -3,12 +3,12 @@
 import gc
 import os
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 from typer import Argument, Option
 
-from fleetd import __version__
 from fleetd.cli.client import DaemonTrouble
 from fleetd.cli.options import (
     AsJson,
@@ -28,9 +28,10 @@ from fleetd.cli.options import (
     parser,
     run_names,
 )
-from fleetd.cli.terminal import say, show
+from fleetd.cli.terminal import say, show, show_json
 from fleetd.grid.units import parse_parameters, parse_size
 from fleetd.shared.errors import UserError
+from fleetd.shared.version import __version__
 
 if TYPE_CHECKING:
     from fleetd.cli.proposal import Choices
@@ -64,8 +65,6 @@ def _choices(
     from fleetd.cli.proposal import Choices
     from fleetd.grid.load import Flags
 
-    if rerun and keep_done:
-        raise UserError("--rerun and --keep-done contradict each other. Give one of them.")
     return Choices(Flags(provider, max_pods, budget), limit, rerun, keep_done)
 
 
@@ -123,6 +122,34 @@ def plan(
     from fleetd.cli import submit
 
     _done(submit.plan(grid, _choices(provider, max_pods, budget, limit, rerun, keep_done), json))
+
+
+@app.command(epilog=_examples("init", "init my-evals"))
+def init(folder: Annotated[Path, Argument(help="Where it goes.")] = Path()) -> None:
+    """Write a starter grid that runs as it is."""
+    from fleetd.cli import scaffold
+
+    _done(scaffold.init(folder))
+
+
+@app.command(epilog=_examples("schema >grid.schema.json"))
+def schema() -> None:
+    """Print the JSON Schema of a grid file, for an editor."""
+    from fleetd.grid.editor import json_schema
+
+    show_json(json_schema())
+
+
+@app.command(epilog=_examples("image", "image grid.yaml --base nvidia/cuda:12.8.1-runtime-ubuntu24.04"))
+def image(
+    grid: Grid = Path("grid.yaml"),
+    output: Annotated[str | None, Option("--output", "-o", metavar="PATH", help="A file, or - for stdout.")] = None,
+    base: Annotated[str | None, Option(metavar="IMAGE", help="In place of pods.image.")] = None,
+) -> None:
+    """Write a Dockerfile with sshd, files and setup baked in. Prints its path."""
+    from fleetd.cli import scaffold
+
+    _done(scaffold.image(grid, output, base))
 
 
 @app.command(epilog=_examples("status", "status longctx --json"))
@@ -184,12 +211,28 @@ def ssh(
     _done(runs.ssh(pod, words[1:] if words[:1] == ["--"] else words))
 
 
-@app.command(epilog=_examples("results", "results longctx --format csv"))
-def results(run: Run = None, format: Annotated[Format, Option(help="The form of the table.")] = Format.TABLE) -> None:
+@app.command(
+    epilog=_examples(
+        "results longctx --format csv",
+        "results --where context=4096 --mean-over seed",
+        "results --pivot task --metric acc",
+        "results ./results/longctx",
+    )
+)
+def results(
+    run: Annotated[
+        str | None, Argument(help="A run, a grid's name or a results folder.", autocompletion=run_names)
+    ] = None,
+    format: Annotated[Format, Option(help="The form of the table.")] = Format.TABLE,
+    where: Annotated[list[str] | None, Option(metavar="CONDITION", help="Such as model=gpt2 or 'acc>0.5'.")] = None,
+    metric: Annotated[list[str] | None, Option(metavar="NAME", help="Show only this metric.")] = None,
+    mean_over: Annotated[list[str] | None, Option(metavar="AXIS", help="Means, with n and the spread.")] = None,
+    pivot: Annotated[str | None, Option(metavar="AXIS", help="Make its values the columns.")] = None,
+) -> None:
     """Print a run's table: one row for each cell."""
-    from fleetd.cli import runs
+    from fleetd.cli import tables
 
-    _done(runs.results(run, format))
+    _done(tables.results(run, format, tables.Shape(where or [], metric or [], mean_over or [], pivot)))
 
 
 @app.command(epilog=_examples("logs model=gpt2 seed=1 -f", "logs 3fa2c1d0"))

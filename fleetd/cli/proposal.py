@@ -10,14 +10,16 @@ from tempfile import NamedTemporaryFile
 
 from fleetd.cli import shop
 from fleetd.grid.config import load_config, provider_key
+from fleetd.grid.document import Document
 from fleetd.grid.load import Flags, Grid, gather_credentials, load_grid
-from fleetd.results.folder import ResultsFolder
-from fleetd.results.reuse import reuse
+from fleetd.results.folder import CHECKPOINTS, ResultsFolder
+from fleetd.results.reuse import Reuse
 from fleetd.shared.cards import is_named
-from fleetd.shared.errors import UserError
+from fleetd.shared.errors import DiskFull, UserError
 from fleetd.shared.home import Home
 from fleetd.shared.offers import Offer
 from fleetd.shared.spec import CellSpec, Credentials, Past, RunSpec, Submission
+from fleetd.shared.text import count
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,24 @@ class Choices:
     limit: int | None = None
     rerun: bool = False
     keep_done: bool = False
+
+    def __post_init__(self) -> None:
+        if self.rerun and self.keep_done:
+            raise UserError("--rerun and --keep-done contradict each other. Give one of them.")
+
+
+@contextmanager
+def held(folder: ResultsFolder, *, wanted: bool) -> Iterator[bool]:
+    """Whether the folder may be changed meanwhile."""
+    if not (lock := wanted and folder.path.is_dir() and folder.lock()):
+        # If a run holds it, the daemon attaches to that one or refuses.
+        yield False
+        return
+    try:
+        with lock:
+            yield True
+    except DiskFull as error:
+        raise UserError(str(error)) from error
 
 
 class Proposal:
@@ -36,7 +56,7 @@ class Proposal:
         self.spec, self.cells = grid.spec, grid.cells
         self.offers: dict[int, list[Offer]] = {}  # by pool
         self.history: list[Past] = []
-        self.notes: list[str] = []
+        self.notes = list(grid.document.notes)
         self.credentials = Credentials()
         self._planned_at = time.time()
         with self._needed():
@@ -63,10 +83,13 @@ class Proposal:
     def work_out(self, choices: Choices) -> None:
         spec, folder = self.spec, ResultsFolder(Path(self.spec.results))
         self._planned_at = time.time()
-        self.cells, self.history, notes = reuse(
-            folder, spec, self.cells, self.credentials.hidden, keep_done=choices.keep_done, rerun=choices.rerun
-        )
-        self.notes += notes
+        with held(folder, wanted=self._strict) as acting:
+            reuse = Reuse(folder, spec, self.credentials, acting=acting)
+            self.cells, self.history = reuse.apply(self.cells, keep_done=choices.keep_done, rerun=choices.rerun)
+        self.notes += reuse.notes
+        if saved := sum(folder.checkpoint(cell.id, cell.params).is_dir() for cell in self._with_checkpoints()):
+            then = "start over, without" if choices.rerun else "go on from"
+            self.notes.append(f"{count(saved, 'cell')} will {then} a checkpoint")
         if not spec.provider.paid or os.environ.get(spec.provider.key_variable or "", "").strip():
             pool_of, pools, key = spec.pool_of, spec.pools, provider_key(spec.provider, os.environ)
             shelves = {
@@ -77,6 +100,14 @@ class Proposal:
             if not spec.provider.paid:
                 self._fit_to_slots(all_heard=not any(shelf.notes for shelf in shelves.values()))
         self.spec = self.spec.model_copy(update={"max_pods": self.spec.max_pods or 1})
+
+    def _with_checkpoints(self) -> list[CellSpec]:
+        return self.todo if Path(self.spec.results, CHECKPOINTS).is_dir() else []
+
+    def drop_checkpoints(self) -> None:
+        with held(folder := ResultsFolder(Path(self.spec.results)), wanted=True) as ours:
+            for cell in self._with_checkpoints() if ours else ():
+                folder.drop_checkpoint(cell.id, cell.params)
 
     def _shop(self, spec: RunSpec, key: str | None) -> shop.Shelf:
         shelf = shop.look(self._home, spec.provider, key, spec.needs)
@@ -117,12 +148,13 @@ class Proposal:
 
 
 @contextmanager
-def propose(home: Home, path: Path, choices: Choices, *, strict: bool) -> Iterator[Proposal]:
+def propose(home: Home, document: Document, choices: Choices, *, strict: bool) -> Iterator[Proposal]:
     config = load_config(home.config)
     with NamedTemporaryFile(dir=home.folder("bundles"), prefix="draft-") as archive:
-        grid = load_grid(path, choices.flags, config, os.environ, archive, home.path)
+        grid = load_grid(document, choices.flags, config, os.environ, archive, home.path)
         archive.flush()
-        if choices.limit:
+        if choices.limit and choices.limit < len(grid.cells):
             shortest = {cell.id for cell in sorted(grid.cells, key=lambda cell: cell.estimate or 0)[: choices.limit]}
-            grid = replace(grid, cells=[cell for cell in grid.cells if cell.id in shortest])
+            spec = grid.spec.model_copy(update={"partial": True})
+            grid = replace(grid, spec=spec, cells=[cell for cell in grid.cells if cell.id in shortest])
         yield Proposal(home, grid, archive.name, strict=strict)

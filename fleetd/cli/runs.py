@@ -8,7 +8,6 @@ from pathlib import Path
 from fleetd.cli import display
 from fleetd.cli.client import Client, DaemonTrouble, Fallback
 from fleetd.cli.terminal import Json, columns, confirm, interactive, public, say, show, show_json
-from fleetd.results.table import to_csv, to_markdown
 from fleetd.shared.errors import UserError
 from fleetd.shared.files import write_atomically
 from fleetd.shared.home import Home
@@ -17,7 +16,7 @@ from fleetd.shared.text import count, dollars, duration, printable
 _LOG_POLL_SECONDS = 0.5
 
 
-def _client(fallback: Fallback = "unless stopped") -> Client:
+def open_client(fallback: Fallback = "unless stopped") -> Client:
     home = Home.locate()
     if not home.database.exists() and not home.lock.exists():
         raise UserError("there are no runs yet. Start one with `fleetd submit grid.yaml`.")
@@ -25,7 +24,7 @@ def _client(fallback: Fallback = "unless stopped") -> Client:
 
 
 def status(run: str | None, as_json: bool) -> int:
-    with _client() as client:
+    with open_client() as client:
         reply = client.call("status", run=run)
         if client.passive and reply["_live"]:
             say("The daemon is stopped, so this is the last that it knew. `fleetd wait` takes the run up again.")
@@ -60,7 +59,7 @@ def runs(as_json: bool) -> int:
 def wait(run: str | None) -> int:
     from fleetd.cli.follow import Follower
 
-    with _client("start") as client:
+    with open_client("start") as client:
         reply = client.call("status", run=run)
         return Follower(client, reply["run"], reply["_event"]).follow()
 
@@ -68,7 +67,7 @@ def wait(run: str | None) -> int:
 def watch(run: str | None) -> int:
     from fleetd.cli.follow import Follower
 
-    with _client() as client:
+    with open_client() as client:
         reply = client.call("status", run=run, to_watch=True)
         return Follower(client, reply["run"], reply["_event"]).watch()
 
@@ -76,7 +75,7 @@ def watch(run: str | None) -> int:
 def report(run: str | None, output: str | None) -> int:
     from fleetd.results.report import document
 
-    with _client() as client:
+    with open_client() as client:
         reply = client.call("report", run=run)
     path = Path(output or reply["overview"]["status"]["results"])
     if output and output.endswith("/"):
@@ -99,7 +98,7 @@ def report(run: str | None, output: str | None) -> int:
 def ssh(pod: str, words: list[str]) -> int:
     from fleetd.cli.ssh import enter
 
-    with _client() as client:
+    with open_client() as client:
         target = client.call("address", word=pod)
     return enter(client.home, target, words)
 
@@ -107,7 +106,7 @@ def ssh(pod: str, words: list[str]) -> int:
 def cancel(run: str | None, *, yes: bool) -> int:
     from fleetd.cli.follow import Follower, closing_words
 
-    with _client("start") as client:
+    with open_client("start") as client:
         before = client.call("status", run=run, to_change=True)
         if not before["_live"]:
             say(f"Run {before['run']} has already ended: {before['state']}.")
@@ -124,23 +123,8 @@ def cancel(run: str | None, *, yes: bool) -> int:
     return 0
 
 
-def results(run: str | None, form: str) -> int:
-    with _client() as client:
-        rows = client.call("results", run=run)
-    if form == "json":
-        show_json(rows)
-    elif form == "table":
-        table, left_out = display.result_table(rows)
-        show(table)
-        if left_out:
-            say(f"--format csv has {count(left_out, 'more metric')}.")
-    else:
-        sys.stdout.write(to_csv(rows) if form == "csv" else to_markdown(rows))
-    return 0
-
-
 def logs(words: list[str], run: str | None, *, follow: bool) -> int:
-    with _client() as client:
+    with open_client() as client:
         target, said = client.call("find_log", words=words, run=run), None
         cursor: Json = {}
         while True:

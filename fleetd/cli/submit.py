@@ -1,22 +1,27 @@
 """`plan`, `submit` and `retry`: the commands that lead to spending."""
 
 import os
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from fleetd.cli import plans
 from fleetd.cli.client import Client
 from fleetd.cli.follow import Follower
-from fleetd.cli.proposal import Choices, Proposal, propose
+from fleetd.cli.proposal import Choices, Proposal, held, propose
 from fleetd.cli.terminal import Json, confirm, interactive, say, show, show_json
-from fleetd.grid.load import gather_credentials
+from fleetd.grid.document import Document
+from fleetd.grid.load import gather_credentials, open_grid
+from fleetd.results.folder import ResultsFolder
+from fleetd.results.reuse import Reuse
 from fleetd.shared.errors import UserError
 from fleetd.shared.home import Home
-from fleetd.shared.spec import RunSpec
+from fleetd.shared.spec import Credentials, RunSpec
 from fleetd.shared.text import count, dollars
 
 
 def plan(path: Path, choices: Choices, as_json: bool) -> int:
-    with propose(Home.locate(), path, choices, strict=False) as proposal:
+    with propose(Home.locate(), open_grid(path), choices, strict=False) as proposal:
         proposal.work_out(choices)
         if as_json:
             show_json(plans.as_json(proposal))
@@ -30,24 +35,36 @@ def send(client: Client, proposal: Proposal) -> Json:
     return reply
 
 
+def hand_in(client: Client, document: Document, choices: Choices, approve: Callable[[str], None]) -> Json:
+    """Start the grid, or attach to its live run. `approve` gets the question before anything paid is rented."""
+    with propose(client.home, document, choices, strict=True) as proposal:
+        if not (reply := _attach(client, proposal)):
+            proposal.work_out(choices)
+            say(plans.as_text(proposal))
+            if proposal.todo and proposal.spec.provider.paid:
+                approve(f"Rent pods, and spend up to {dollars(proposal.spec.budget or 0)}?")
+            if choices.rerun:
+                proposal.drop_checkpoints()
+            reply = send(client, proposal)
+    if reply["attached"]:
+        limits = f", with its budget of {dollars(budget)}" if (budget := reply["spec"]["budget"]) else ""
+        say(f"Attaching to run {reply['run']} of this grid{limits}. Its limits stay as they are.")
+    return reply
+
+
+def _attach(client: Client, proposal: Proposal) -> Json | None:
+    # Only a run that is live has credentials, so with none there is no need to start the daemon yet.
+    if not any(client.home.folder("credentials").iterdir()):
+        return None
+    reply: Json | None = client.call(
+        "attach", results=proposal.spec.results, digest=proposal.grid.digest, key=proposal.credentials.key
+    )
+    return reply
+
+
 def submit(path: Path, choices: Choices, *, yes: bool, detach: bool) -> int:
-    home = Home.locate()
-    with Client(home, "start") as client:
-        with propose(home, path, choices, strict=True) as proposal:
-            # Only a run that is live has credentials, so with none there is no need to start the daemon yet.
-            reply = any(home.folder("credentials").iterdir()) and client.call(
-                "attach", results=proposal.spec.results, digest=proposal.grid.digest, key=proposal.credentials.key
-            )
-            if not reply:
-                proposal.work_out(choices)
-                say(plans.as_text(proposal))
-                if proposal.todo and proposal.spec.provider.paid:
-                    question = f"Rent pods, and spend up to {dollars(proposal.spec.budget or 0)}?"
-                    confirm(question, yes=yes, refusal="nothing was rented")
-                reply = send(client, proposal)
-        if reply["attached"]:
-            limits = f", with its budget of {dollars(budget)}" if (budget := reply["spec"]["budget"]) else ""
-            say(f"Attaching to run {reply['run']} of this grid{limits}. Its limits stay as they are.")
+    with Client(Home.locate(), "start") as client:
+        reply = hand_in(client, open_grid(path), choices, partial(confirm, yes=yes, refusal="nothing was rented"))
         return _see_through(client, reply["run"], reply["event"], detach=detach)
 
 
@@ -60,6 +77,14 @@ def _see_through(client: Client, run: str, event: int, *, detach: bool) -> int:
     return Follower(client, run, event).follow()
 
 
+def _passing_now(client: Client, run: str, spec: RunSpec, credentials: Credentials) -> Json:
+    """Copies that had failed a check are checked again, before their cells are paid for again."""
+    with held(folder := ResultsFolder(Path(spec.results)), wanted=True) as ours:
+        undone = {row["id"] for row in client.call("results", run=run) if row["state"] != "done"}
+        found = Reuse(folder, spec, credentials, acting=True).readmit(undone) if ours else {}
+    return {cell: result.model_dump() for cell, result in found.items()}
+
+
 def retry(run: str | None, budget: float | None, *, yes: bool, detach: bool) -> int:
     with Client(Home.locate(), "start") as client:
         status = client.call("status", run=run, to_change=True)
@@ -69,13 +94,15 @@ def retry(run: str | None, budget: float | None, *, yes: bool, detach: bool) -> 
             return 0
         if spec.provider.paid and (budget or spec.budget or 0) <= status["spend"]:
             raise UserError(f"run {status['run']} has spent {dollars(status['spend'])}. Give a higher --budget.")
-        credentials = gather_credentials(spec, os.environ).model_dump()
-        if spec.provider.paid and not status["_live"] and not yes and interactive():
+        credentials = gather_credentials(spec, os.environ)
+        kept = {} if status["_live"] else _passing_now(client, status["run"], spec, credentials)
+        left -= len(kept)
+        if spec.provider.paid and not status["_live"] and not yes and interactive() and left:
             room = dollars((budget or spec.budget or 0) - status["spend"])
             confirm(f"Run {count(left, 'cell')} again, for up to {room} more?", yes=False, refusal="nothing was rented")
         elif spec.provider.paid and budget and budget > (spec.budget or 0):
             confirm(f"Raise the budget to {dollars(budget)}?", yes=yes, refusal="nothing was rented")
-        reply = client.call("retry", run=status["run"], credentials=credentials, budget=budget)
+        reply = client.call("retry", run=status["run"], credentials=credentials.model_dump(), budget=budget, kept=kept)
         raised = f" The budget is now {dollars(budget)}." if budget else ""
         say(f"Queued {count(reply['cells'], 'cell')} again.{raised}")
         return _see_through(client, status["run"], reply["event"], detach=detach)

@@ -9,7 +9,7 @@ from fleetd.planner import progress
 from fleetd.planner.durations import Timing
 from fleetd.planner.health import MAX_LOSSES
 from fleetd.planner.work import Work
-from fleetd.results.folder import cell_folder
+from fleetd.results.folder import UNVERIFIED, cell_folder
 from fleetd.shared.link import Marker, Report, step_name
 from fleetd.shared.spec import Result
 from fleetd.shared.states import AttemptState, CellState, NoticeKind
@@ -195,10 +195,11 @@ def fail(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str, folder: s
         return
     _close(run, pod, attempt, AttemptState.FAILED)
     cell.cost, cell.seconds, cell.folder = cost_of(pod, attempt), attempt.row.seconds, folder
+    cell.gpu = pod.offer.label
     cell.error, cell.failed_on = mask(error, run.credentials.hidden), pod.name
     cell.failures += 1
     _add_to_streak(pod, attempt)
-    if cell.failures > run.variants[cell.variant].retries:
+    if cell.failures > run.variants[cell.variant].retries or _failed_verify(cell):
         move(cell, CellState.FAILED)
         run.tell("failure", f"{describe(cell.params)} failed: {cell.error}", pod)
     else:
@@ -207,6 +208,11 @@ def fail(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error: str, folder: s
         run.tell("retry", f"{describe(cell.params)} will be tried again: {'; '.join([first, *log[-1:]])}", pod)
     if cause in _BEFORE_THE_CELL:
         _count_against_group(run, pod, attempt, cell.error)
+
+
+def _failed_verify(cell: Cell) -> bool:
+    """It is not tried again: the check may be at fault, and its copy is kept for the next."""
+    return (cell.folder or "").startswith(f"{UNVERIFIED}/")
 
 
 def _add_to_streak(pod: LivePod, attempt: LiveAttempt) -> None:
@@ -241,7 +247,7 @@ def _count_against_group(run: LiveRun, pod: LivePod, attempt: LiveAttempt, error
 def refund(run: LiveRun, pod: LivePod) -> None:
     """The host was at fault, so the cells that failed on it in a row get their retries back."""
     for cell in run.store.cells_by_key(pod.row.streak).values():
-        if cell.state != CellState.DONE and cell.losses + 1 < MAX_LOSSES:
+        if cell.state != CellState.DONE and cell.losses + 1 < MAX_LOSSES and not _failed_verify(cell):
             cell.losses += 1
             cell.failures = max(0, min(cell.failures - 1, run.variants[cell.variant].retries))
             if cell.state == CellState.FAILED:
@@ -254,9 +260,5 @@ def recover_stored(run: LiveRun, pod: LivePod) -> None:
         folder = f"cells/{cell_folder(attempt.cell.id, attempt.cell.params)}"
         manifest = run.folder.manifest(folder)
         ours = manifest and (manifest.run, manifest.step) == (run.id, attempt.step)
-        if (
-            manifest
-            and ours
-            and (result := run.folder.result(folder, manifest, run.spec.outputs, run.credentials.hidden))
-        ):
+        if manifest and ours and (result := run.folder.result(folder, manifest, run.spec, run.credentials.hidden)):
             succeed(run, pod, attempt, result)

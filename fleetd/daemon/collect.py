@@ -8,12 +8,14 @@ from pathlib import Path
 import anyio
 
 from fleetd.daemon import attempts
+from fleetd.daemon.checkpoints import Checkpoints
 from fleetd.daemon.pod import LiveAttempt, LivePod
 from fleetd.daemon.run import LiveRun
-from fleetd.results.folder import File, Manifest, ResultsFolder, cell_folder
-from fleetd.results.outputs import BadOutput, read_outputs
+from fleetd.results.folder import FAILED, UNVERIFIED, File, Manifest, ResultsFolder
+from fleetd.results.outputs import read_outputs
 from fleetd.results.unpack import LOG, OUT, Copy, unpack
-from fleetd.shared.errors import CommandFailed, DiskFull
+from fleetd.results.verify import verify
+from fleetd.shared.errors import BadOutput, CommandFailed, DiskFull
 from fleetd.shared.link import Link, Marker
 from fleetd.shared.spec import Result, RunSpec
 from fleetd.shared.states import AttemptState
@@ -77,20 +79,24 @@ def _store(
     try:
         if not marker.passed:
             raise BadOutput(cause(marker, spec, spec.timeout))
-        metrics = read_outputs(copy.folder / OUT, spec.outputs, hidden)
+        metrics = read_outputs(copy.folder / OUT, spec.outputs, hidden, spec.metrics)
     except (BadOutput, OSError) as problem:
         error = f"{problem}{_links_note(copy)}\n{_log_tail(copy.folder / LOG)}".strip()
-        name = cell_folder(manifest.id, manifest.params)
-        return _Failure(error, folder.keep_failed(copy.folder, name, manifest.run, manifest.attempts))
-    kept = folder.keep(copy.folder, manifest)
+        return _Failure(error, folder.set_aside(copy.folder, manifest, FAILED, ended_well=marker.passed))
+    # One that waits for `verify` is on this disk first, so that nothing is lost with its pod meanwhile.
+    kept = (
+        folder.set_aside(copy.folder, manifest, UNVERIFIED, ended_well=True)
+        if spec.verify
+        else folder.keep(copy.folder, manifest)
+    )
     return Result(
         folder=kept, seconds=manifest.seconds, cost=manifest.cost, attempts=manifest.attempts, metrics=metrics
     )
 
 
 class Collector:
-    def __init__(self, run: LiveRun, pod: LivePod, link: Link) -> None:
-        self._run, self._pod, self._link = run, pod, link
+    def __init__(self, run: LiveRun, pod: LivePod, link: Link, checkpoints: Checkpoints) -> None:
+        self._run, self._pod, self._link, self._checkpoints = run, pod, link, checkpoints
         self.bell = Bell()
         self._one_by_one = False
         self._warned = self._told_of_links = False
@@ -139,13 +145,13 @@ class Collector:
         try:
             await run.world.offload(lambda: outcomes.extend(job() for job in jobs))
         except DiskFull:
-            self._record(whole, outcomes)
+            await self._record(whole, outcomes)
             raise
         for attempt in whole:
             if (note := _links_note(copies[attempt.step])) and not self._told_of_links:
                 self._told_of_links = True
                 run.tell("warning", describe(attempt.cell.params) + note, self._pod)
-        self._record(whole, outcomes)
+        await self._record(whole, outcomes)
         run.write_errors = 0
         self._spoil([attempt for attempt in batch if attempt not in whole], "the checksums do not match")
         self._one_by_one = False
@@ -155,7 +161,7 @@ class Collector:
         return Manifest(
             id=attempt.cell.id,
             params=attempt.cell.params,
-            recipe=spec.recipe,
+            recipe=spec.recipe_for(attempt.cell.params),
             outputs={name: File(size=size, sha256=sha) for name, (size, sha) in copies[attempt.step].files.items()},
             git_commit=spec.git_commit,
             run=self._run.id,
@@ -170,9 +176,26 @@ class Collector:
             cost=attempts.cost_of(pod, attempt),
         )
 
-    def _record(self, batch: Sequence[LiveAttempt], outcomes: Sequence[Result | _Failure]) -> None:
+    async def _verify(self, copy: Result) -> Result | _Failure:
+        run, folder = self._run, self._run.folder
+        if not (manifest := folder.manifest(copy.folder)):
+            return _Failure("its copy was deleted before it was verified", copy.folder)
+        if error := await verify(run.spec, run.credentials, manifest, folder.out(copy.folder)):
+            return _Failure(error, copy.folder)
+        if not await run.world.offload(partial(folder.result, copy.folder, manifest, run.spec, ())):
+            return _Failure("verify changed the outputs, and must only read them", copy.folder)
+        manifest.verified_by = run.spec.verify
+        return copy.model_copy(update={"folder": await run.world.offload(partial(folder.admit, copy.folder, manifest))})
+
+    async def _record(self, batch: Sequence[LiveAttempt], outcomes: Sequence[Result | _Failure]) -> None:
         run, pod = self._run, self._pod
         for attempt, outcome in zip(batch, outcomes, strict=False):
+            if isinstance(outcome, _Failure):
+                run.commit()
+                await self._checkpoints.copy(attempt)
+            elif run.spec.verify:
+                run.commit()
+                outcome = await self._verify(outcome)
             if isinstance(outcome, _Failure):
                 attempts.fail(run, pod, attempt, outcome.error, outcome.folder)
                 continue

@@ -168,7 +168,7 @@ class Conductor:
             share=self_stop_in(seconds_bought(rent.share, rent.offer.rate), rent.margin),
             grace=grace(rent.margin),
             avoid=rent.avoid,
-            environ=run.credentials.environ,
+            environ=run.credentials.environ if spec.provider.kind == "local" else {},
         )
         pod.row.stops_at = pod.row.created_at + pod.order.share if rent.offer.rate else None
         # The name is saved first: a create call that times out may still bill.

@@ -13,9 +13,8 @@ from fleetd.daemon import logs, story, views
 from fleetd.daemon.fleet import Fleet
 from fleetd.daemon.reaper import Reaper
 from fleetd.daemon.views import Json
-from fleetd.results.folder import ResultsFolder
 from fleetd.shared.errors import UserError
-from fleetd.shared.spec import Credentials, ProviderSettings, Submission
+from fleetd.shared.spec import Credentials, ProviderSettings, Result, Submission
 from fleetd.shared.text import suggestion
 from fleetd.store.tables import Run
 
@@ -81,20 +80,20 @@ class Desk:
     async def do_runs(self, live: bool = False) -> list[Json]:
         return [self._status(row) for row in (self._store.live_runs() if live else self._store.runs())]
 
-    async def do_follow(self, run: str, after: int) -> Json:
+    async def do_follow(self, run: str, after: int | None) -> Json:
         """The run's state and its news, after a short wait that the run's end cuts short."""
         with anyio.move_on_after(_FOLLOW_SECONDS):
             while run in self._fleet.runs:
                 await anyio.sleep(_POLL_SECONDS)
         return {
             "status": self._status(row := self._find(run)) | {"_failures": self._failures(row)},
-            "events": [event.model_dump() for event in self._store.events(run, after)],
+            "events": [] if after is None else [event.model_dump() for event in self._store.events(run, after)],
             "other_rates": self._fleet.other_rates(run),
         }
 
     async def do_results(self, run: str | None) -> list[Json]:
         row = self._find(run)
-        return views.results(ResultsFolder(Path(row.results)), self._store.cells(row.id))
+        return views.results(Path(row.results), self._store.cells(row.id))
 
     async def do_page(self) -> None:
         """A daemon answers this itself, and a command that stands in for one has no page."""
@@ -137,9 +136,9 @@ class Desk:
         if live := self._fleet.runs.get(run):
             self._fleet.cancel(live)
 
-    async def do_retry(self, run: str, credentials: Json, budget: float | None) -> Json:
-        event = self._store.last_event()
-        cells = self._fleet.retry(self._find(run), Credentials.model_validate(credentials), budget)
+    async def do_retry(self, run: str, credentials: Json, budget: float | None, kept: Json) -> Json:
+        event, results = self._store.last_event(), {cell: Result.model_validate(each) for cell, each in kept.items()}
+        cells = self._fleet.retry(self._find(run), Credentials.model_validate(credentials), budget, results)
         return {"event": event, "cells": cells}
 
     def _reaper(self, accounts: list[Json], ssh_agent: str | None) -> Reaper:

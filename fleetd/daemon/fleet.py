@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -24,7 +24,7 @@ from fleetd.daemon.world import World
 from fleetd.results.folder import ResultsFolder
 from fleetd.shared.errors import UserError
 from fleetd.shared.files import fsync
-from fleetd.shared.spec import Credentials, ProviderSettings, RunSpec, Submission
+from fleetd.shared.spec import Credentials, ProviderSettings, Result, RunSpec, Submission
 from fleetd.shared.states import CellState, RunState
 from fleetd.shared.tasks import task_group
 from fleetd.store.database import Store
@@ -207,8 +207,8 @@ class Fleet:
             run.row.ending = RunState.CANCELLED
             run.commit()
 
-    def retry(self, row: Run, credentials: Credentials, budget: float | None) -> int:
-        """Queue again what is not done, and say how many cells. The budget covers all of a run's rounds."""
+    def retry(self, row: Run, credentials: Credentials, budget: float | None, kept: Mapping[str, Result]) -> int:
+        """Queue again what is neither done nor `kept`, and say how many. The budget covers all of a run's rounds."""
         if run := self.runs.get(row.id):
             return self._retry_live(run, budget)
         latest = next(other for other in self.store.runs() if other.results == row.results)
@@ -219,6 +219,7 @@ class Fleet:
         self._lock(row.id, row.results)
         self.vault.save(row.id, credentials)
         self.store.requeue(row.id)
+        self.store.take_as_done(row.id, kept)
         row.rounds = [*row.rounds, [row.created_at, row.ended_at]]
         row.state, row.ending, row.reason, row.ended_at = RunState.RUNNING, None, None, None
         row.round, row.pools, row.created_at = row.round + 1, {}, self.world.now()

@@ -18,7 +18,6 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fleetd import __version__
 from fleetd.daemon.awake import stay_awake
 from fleetd.daemon.desk import CHANGING, Desk
 from fleetd.daemon.fleet import Fleet
@@ -29,6 +28,7 @@ from fleetd.daemon.world import real_world
 from fleetd.shared.errors import UserError
 from fleetd.shared.home import Home
 from fleetd.shared.tasks import task_group
+from fleetd.shared.version import __version__
 from fleetd.store.database import Store, StoreError
 
 log = structlog.get_logger()

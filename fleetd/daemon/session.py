@@ -4,12 +4,14 @@ import zlib
 from contextlib import suppress
 
 from fleetd.daemon import attempts
+from fleetd.daemon.checkpoints import Checkpoints
 from fleetd.daemon.collect import Collector, cause
 from fleetd.daemon.meter import apply_stop_time
 from fleetd.daemon.pod import LiveAttempt, LivePod
 from fleetd.daemon.run import LiveRun
 from fleetd.planner.money import FORCE_MARGINS, grace, seconds_bought, self_stop_in
 from fleetd.results.folder import cell_folder
+from fleetd.shared.baking import unless_baked
 from fleetd.shared.errors import CommandFailed, DiskFull
 from fleetd.shared.link import PREPARATION, Hello, Job, Link, Orders, Report, Staged
 from fleetd.shared.states import AttemptState, Fault, PodState
@@ -28,7 +30,8 @@ _PORTS = range(10_000, 30_000)
 class Session:
     def __init__(self, run: LiveRun, pod: LivePod, link: Link) -> None:
         self._run, self._pod, self._link = run, pod, link
-        self._collector = Collector(run, pod, link)
+        self._checkpoints = Checkpoints(run, pod, link)
+        self._collector = Collector(run, pod, link, self._checkpoints)
         # What this link has carried. After a reconnect everything is sent again, which is harmless.
         self._staged: set[str] = set()
         self._recalled: set[str] = set()
@@ -45,11 +48,14 @@ class Session:
         async with task_group() as tasks:
             tasks.start_soon(self._give_orders)
             tasks.start_soon(self._collector.collect)
+            tasks.start_soon(self._checkpoints.keep_copying)
+            tasks.start_soon(self._checkpoints.keep_restoring)
             if self._pod.state == PodState.PREPARING and not hello.report.running:
                 await self._start(hello)
             async with self._link.watch() as reports:
                 async for report in reports:
                     self._absorb(report)
+                    self._checkpoints.hear(report)
                     await self._judge(report)
 
     def _greet(self, hello: Hello) -> None:
@@ -89,7 +95,7 @@ class Session:
             run.commit()
             return
         recipe = spec.recipe
-        scripts = {"setup": recipe.setup or "true", "check": recipe.check or "true", "run": recipe.run}
+        scripts = {"setup": unless_baked(spec), "check": recipe.check or "true", "run": recipe.run}
         scripts |= {"prepare": recipe.prepare} if recipe.prepare else {}
         scripts |= {"service": recipe.service.run, "ready": recipe.service.ready or "true"} if recipe.service else {}
         own = {"FLEETD_POD": pod.name, "FLEETD_GPUS": str(pod.offer.gpus), "PYTHONUNBUFFERED": "1"}
@@ -147,6 +153,8 @@ class Session:
             run.folder.add_to_pod_log(pod.name, f"--- {step}\n{logs[step]}")
         if pod.state != PodState.PREPARING:
             return
+        if run.spec.recipe.setup and (setup := ended.get("setup")):
+            pod.row.setup_seconds += max(0, (setup.ended or 0) - setup.began)
         if failed:
             why = cause(ended[failed], pod.pool.spec, pod.pool.spec.setup_timeout)
             run.retire(pod, f"its {failed} {why}\n{tail(logs.get(failed, ''))}".strip(), Fault.SETUP)
@@ -219,7 +227,7 @@ class Session:
             stage={
                 each.step: self._staged_form(each)
                 for each in waiting
-                if each.step not in self._staged and not each.recalled
+                if each.step not in self._staged and not each.recalled and self._checkpoints.may_stage(each)
             },
             take_back=tuple(each.step for each in waiting if each.recalled and each.step not in self._recalled),
             forget=tuple(sorted(self._on_pod - pod.attempts.keys() - self._forgotten)),

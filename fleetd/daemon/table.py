@@ -1,14 +1,18 @@
 """Keeps results.csv current. It works a page at a time, so that a large grid does not hold up the loop."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import anyio
 
 from fleetd.daemon import views
 from fleetd.daemon.run import LiveRun
-from fleetd.results.table import csv_lines
+from fleetd.daemon.views import Json
+from fleetd.results.reuse import values_of
+from fleetd.results.table import tabulate, to_csv
 from fleetd.shared.errors import DiskFull
 from fleetd.shared.states import CellState
 from fleetd.store.database import Store
@@ -27,19 +31,34 @@ async def pages(store: Store, keys: range) -> list[Sequence[Any]]:
     return found
 
 
+async def _left_out(run: LiveRun, found: Sequence[Sequence[Any]]) -> list[Json]:
+    """The earlier results of the cells that `--limit` leaves out stay in the table."""
+    if not run.spec.partial:
+        return []
+    own = {values_of(cell.params) for page in found for cell in page}
+    stored = await run.world.offload(run.folder.stored_rows)
+    return [row for row in stored if row["state"] == CellState.DONE and values_of(row["params"]) not in own]
+
+
 async def write_table(run: LiveRun) -> None:
     found = await pages(run.store, run.keys)
-    parts: list[str] = []
-    metrics: dict[str, Any] = {}
+    earlier = await _left_out(run, found)
+    axes, metrics = (dict.fromkeys(name for row in earlier for name in row[key]) for key in ("params", "metrics"))
+    axes = found[0][0].params | axes
     for page in found:
         for cell in page:
             metrics |= cell.metrics
         await anyio.sleep(0)
+    parts: list[str] = []
+    lines: list[str] = []
     while found:
-        parts.append(csv_lines(views.results(run.folder, found.pop(0)), list(metrics), with_header=not parts))
+        rows = views.results(Path(), found.pop(0)) + ([] if found else earlier)
+        header, body = tabulate(rows, list(metrics), list(axes))
+        parts.append(to_csv([header, *body] if not parts else body))
+        lines += map(json.dumps, rows)
         await anyio.sleep(_BETWEEN_PAGES)
     with suppress(DiskFull):
-        await run.world.offload(lambda: run.folder.write_table("".join(parts)))
+        await run.world.offload(lambda: run.folder.write_table("".join(parts), lines))
 
 
 async def keep_table(run: LiveRun) -> None:

@@ -2,13 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.run import LiveRun
 from fleetd.daemon.tally import PHASES, Tally, phases
 from fleetd.planner.forecast import Forecast, Range
-from fleetd.results.folder import ResultsFolder
+from fleetd.results.unpack import OUT
+from fleetd.shared.offers import Offer
 from fleetd.shared.states import AttemptState, PodState
 from fleetd.shared.text import describe
 from fleetd.store.database import Store
@@ -17,18 +19,20 @@ from fleetd.store.tables import Pod, Run
 Json = dict[str, Any]
 
 
-def results(folder: ResultsFolder, cells: Sequence[Any]) -> list[Json]:
+def results(top: Path, cells: Sequence[Any]) -> list[Json]:
+    """Each `dir` is under `top`."""
     return [
         {
             "id": cell.id,
             "params": cell.params,
             "state": cell.state,
             "metrics": cell.metrics,
-            "dir": str(folder.out(cell.folder)) if cell.folder else None,
+            "dir": f"{top}/{cell.folder}/{OUT}".removeprefix("./") if cell.folder else None,
             "seconds": cell.seconds,
             "cost": cell.cost,
             "attempts": cell.attempts,
             "error": cell.error,
+            "gpu": cell.gpu or None,
         }
         for cell in cells
     ]
@@ -58,6 +62,16 @@ def spend_by_phase(pods: Iterable[Pod], tallies: Mapping[str, Tally], live: Live
         for phase, dollars in phases(row, tallies[row.name], now, *(pod.open_seconds(now) if pod else ())).items():
             total[phase] += dollars
     return total
+
+
+def setup_cost(pods: Iterable[Pod]) -> Json:
+    rows = [pod for pod in pods if pod.setup_seconds]
+    dollars = (pod.setup_seconds * Offer(**pod.offer).rate / 3600 for pod in rows)
+    return {
+        "pods": len(rows),
+        "seconds": round(sum(pod.setup_seconds for pod in rows), 1),
+        "cost": round(sum(dollars), 6),
+    }
 
 
 def _held_up_by(run: LiveRun) -> str | None:
@@ -124,6 +138,7 @@ def status(store: Store, row: Run, live: LiveRun | None) -> Json:
         "eta_interval": eta and eta[::2],
         "projected_cost": cost and cost[1],
         "projected_cost_interval": cost and cost[::2],
+        "setup": setup_cost([*live.gone, *(pod.row for pod in pods)] if live else store.pods(row.id)),
         "_live": live is not None,
         "_ending": row.ending,
         "_seconds": _seconds(row, live.world.now() if live else None),

@@ -1,61 +1,13 @@
 """Copies a grid's `files` into the archive that is shipped to each pod."""
 
-import glob
 import hashlib
 import os
 import tarfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO
 
-from fleetd.grid.document import Document
 from fleetd.shared.errors import UserError
-from fleetd.shared.files import RESULTS_LOCK, expand_home
-from fleetd.shared.text import suggestion
-
-_CACHES = frozenset(
-    {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
-)
-
-
-def select(document: Document, entries: list[str], skip: Collection[Path]) -> dict[str, Path]:
-    """Each file by its path on the pod. `skip` and any results folder are left out of folders."""
-    base = document.path.parent.resolve()
-    skip = [folder for folder in skip if not base.is_relative_to(folder)]
-    chosen: dict[str, Path] = {}
-    for index, entry in enumerate(entries):
-        place = ("files", index)
-        if not Path(os.path.normpath(base / expand_home(entry))).is_relative_to(base):
-            raise document.error(
-                place,
-                f'files: "{entry}" is outside the grid file\'s folder; move it in, or link to it from there',
-            )
-        matches = [entry] if (base / entry).exists() else glob.glob(entry, root_dir=base, recursive=True)  # noqa: PTH207
-        if not matches:
-            advice = suggestion(entry, (path.name for path in base.iterdir()))
-            raise document.error(
-                place, f'files: "{entry}" does not exist{advice or "; paths are relative to the grid file"}'
-            )
-        try:
-            for match in matches:
-                for path in _walk(Path(os.path.normpath(base / match)), skip, ()):
-                    chosen[path.relative_to(base).as_posix()] = path
-        except OSError as error:
-            raise document.error(place, f"files: can't read {error.filename}: {error.strerror}") from error
-    return dict(sorted(chosen.items()))
-
-
-def _walk(path: Path, skip: Collection[Path], above: tuple[Path, ...]) -> Iterator[Path]:
-    real = path.resolve() if path.exists() else None
-    if real is None or real in above or _CACHES & {path.name, path.parent.name}:
-        return
-    if any(real.is_relative_to(skipped) for skipped in skip):
-        return
-    if path.is_file():
-        yield path
-    elif path.is_dir() and not (above and (path / RESULTS_LOCK).exists()):
-        for child in path.iterdir():
-            yield from _walk(child, skip, (*above, real))
 
 
 class _Reader:

@@ -1,17 +1,15 @@
-"""Mistakes in a grid's variables and commands that can be caught before anything is rented."""
+"""Checks `env` and `secrets`, and that no provider key is on its way to a pod."""
 
-import subprocess
 from collections.abc import Mapping
 
+from fleetd.grid.axes import Params
+from fleetd.grid.commands import Commands
 from fleetd.grid.document import Document, Place
-from fleetd.grid.matrix import Params
 from fleetd.grid.schema import GridFile
 from fleetd.shared.keys import KEY_VARIABLES, all_keys
 from fleetd.shared.text import VARIABLE, variable_name
 
 _LEAK = "would put your provider key on the pods; remove it"
-# An old bash, as on macOS, would reject what a pod's accepts.
-_PARSE = '((BASH_VERSINFO[0] < 4)) || exec "$BASH" -O extglob -n'
 
 
 def check_variables(document: Document, grid: GridFile, params: Params, environ: Mapping[str, str]) -> None:
@@ -36,25 +34,12 @@ def check_variables(document: Document, grid: GridFile, params: Params, environ:
             taken[name] = f'in "{section}"'
             continue
         raise document.error(place, f"{section}: {problem}")
-    if keys and any(key in str(grid.matrix) for key in keys):
-        raise document.error(("matrix",), f"matrix: this {_LEAK}")
 
 
-def check_commands(document: Document, grid: GridFile, environ: Mapping[str, str]) -> None:
-    commands: dict[Place, str | None] = {(key,): getattr(grid, key) for key in ("setup", "check", "prepare", "run")}
-    if grid.service:
-        commands |= {("service", "run"): grid.service.run, ("service", "ready"): grid.service.ready}
-    for place, command in commands.items():
-        if command and any(key in command for key in all_keys(environ)):
-            raise document.error(place, f"{place[0]}: this {_LEAK}")
-        if command and (complaint := _syntax_error(command)):
-            raise document.error(place, f"{place[0]}: the shell can't read this ({complaint})")
-
-
-def _syntax_error(command: str) -> str | None:
-    try:
-        parsed = subprocess.run(["bash", "-c", _PARSE], input=command.encode(), capture_output=True, timeout=10)
-    except (OSError, subprocess.TimeoutExpired):
-        return None
-    lines = [line for line in parsed.stderr.decode(errors="replace").splitlines() if ": line " in line]
-    return "its " + lines[0].partition(": ")[2] if parsed.returncode and lines else None
+def check_keys(document: Document, commands: Commands, cells: list[Params], environ: Mapping[str, str]) -> None:
+    if keys := all_keys(environ):
+        texts = {place: script.text for place, script in commands.items()}
+        texts["matrix",] = "\n".join({value for cell in cells for value in cell.values()})
+        for place, text in texts.items():
+            if any(key in text for key in keys):
+                raise document.error(place, f"{place[0]}: this {_LEAK}")

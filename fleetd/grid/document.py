@@ -1,10 +1,10 @@
 """Reads YAML with every scalar kept as written, and remembers each line for error messages."""
 
-import codecs
 import re
 import typing
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Number
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
@@ -13,6 +13,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
+from fleetd.grid.textfile import read_text
 from fleetd.shared.errors import UserError
 from fleetd.shared.text import suggestion
 
@@ -29,25 +30,40 @@ _SHAPES = {
     "model_type": "must be a mapping, such as {name: value}",
     "list_type": "must be a list, such as [a, b]",
 }
+UNFIT = re.compile("[\0\ud800-\udfff]")
 
 
 class Document:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    """With `given`, the values come from a program and not from the file, whose folder still anchors paths."""
+
+    def __init__(self, path: Path, given: Mapping[str, object] | None = None) -> None:
+        self.path, self.folder = path, path.parent.resolve()
+        self.notes: list[str] = []
+        self.blanks: set[Place] = set()  # keys with nothing after them, as against ""
+        self.on_disk = given is None
         self._lines: dict[Place, int] = {}
         self._values = 0
-        root = self._compose(self._read())
-        self.data: Value = {} if root is None else self._convert(root, ())
+        if given is None:
+            root = self._compose(self._read())
+            self.data: Value = {} if root is None else self._convert(root, ())
+        else:
+            self.data = self._adopt(given, ())
 
-    def error(self, place: Sequence[str | int], message: str) -> UserError:
-        """An error on the line of `place`, or of the nearest thing around it."""
+    def where(self, place: Sequence[str | int]) -> str:
+        """The line of `place`, or of the nearest thing around it."""
         place = tuple(place)
+        if not self.on_disk:
+            return "grid" + "".join(f"[{part!r}]" for part in place)
         while place and place not in self._lines:
             place = place[:-1]
-        return self._error_at(self._lines.get(place, 1), message)
+        return f"{self.path}:{self._lines.get(place, 1)}"
 
-    def line(self, place: Place) -> int:
-        return self._lines[place]
+    def error(self, place: Sequence[str | int], message: str) -> UserError:
+        return UserError(f"{self.where(place)}: {message}")
+
+    def note(self, place: Sequence[str | int], message: str) -> None:
+        if (note := f"{self.where(place)}: {message}") not in self.notes:
+            self.notes.append(note)
 
     def validate(self, model: type[Model]) -> Model:
         if not isinstance(self.data, dict):
@@ -70,18 +86,27 @@ class Document:
 
     def _read(self) -> str:
         try:
-            with self.path.open("rb") as file:
-                raw = file.read(MAX_BYTES + 1)
+            return read_text(self.path, MAX_BYTES, self.notes)
         except OSError as error:
             raise UserError(f"{self.path}: {error.strerror}. Give the path of a YAML file.") from error
-        if len(raw) > MAX_BYTES:
-            raise UserError(f"{self.path}: larger than {MAX_BYTES // 2**20} MiB. Split it into several files.")
-        utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            return raw.decode("utf-16" if utf16 else "utf-8-sig")
-        except UnicodeDecodeError as error:
-            line = raw.count(b"\n", 0, error.start) + 1
-            raise self._error_at(line, "this is not UTF-8 text; save the file as UTF-8") from error
+
+    def _adopt(self, value: object, place: Place) -> Value:
+        self._values += 1
+        if len(place) > MAX_DEPTH or self._values > MAX_VALUES:
+            raise self.error(place[:2], f"more than {MAX_VALUES:,} values, or nested more than {MAX_DEPTH} deep")
+        if hasattr(value, "columns") and hasattr(value, "to_dict"):
+            value = value.to_dict("records")
+        if value is None or isinstance(value, bool):
+            return "" if value is None else str(value).lower()
+        if isinstance(value, str | Number | Path):
+            if UNFIT.search(str(value)):
+                raise self.error(place, "holds a character that no shell variable can; remove it")
+            return str(value)
+        if isinstance(value, Mapping):
+            return {str(key): self._adopt(inner, (*place, str(key))) for key, inner in value.items()}
+        if isinstance(value, Iterable) and not isinstance(value, bytes):
+            return [self._adopt(item, (*place, index)) for index, item in enumerate(value)]
+        raise self.error(place, f"a {type(value).__name__} can't be a value; give text, a number, a list or a dict")
 
     def _compose(self, text: str) -> Node | None:
         try:
@@ -102,7 +127,9 @@ class Document:
         mark = error.context_mark if unclosed and error.context_mark else error.problem_mark
         lines = text.split("\n")
         line = min(mark.line if mark else 0, len(lines) - 1)
-        if "\t" in lines[line]:
+        if "{{" in lines[line]:
+            advice = "There are no templates: to use an axis in a command, write $name."
+        elif "\t" in lines[line]:
             advice = "Use spaces, not tabs."
         else:
             advice = 'Check the indentation and brackets, and quote a value that holds ": " or starts with *.'
@@ -119,8 +146,10 @@ class Document:
         if not str(node.tag).startswith("tag:yaml.org,2002:") or "python/" in str(node.tag):
             raise self._error_at(line, f'"{node.tag}" is read as a YAML tag; put the value in quotes')
         if isinstance(node, ScalarNode):
-            if re.search("[\0\ud800-\udfff]", node.value):
+            if UNFIT.search(node.value):
                 raise self._error_at(line, "holds a character that no shell variable can; remove it")
+            if not node.value and not node.style:
+                self.blanks.add(place)
             return str(node.value)
         if isinstance(node, MappingNode):
             return self._mapping(node, place)
@@ -159,6 +188,8 @@ def _unknown_key(model: Any, place: Place, key: str) -> str:
     name = str(place[-1])
     if name in getattr(model, "UNSUPPORTED", ()):
         return f'"{key}" is not supported by this version of fleetd; remove it'
+    if advice := getattr(model, "FOREIGN", {}).get(name):
+        return f'unknown key "{key}"; {advice}'
     known = list(model.model_fields)
     return f'unknown key "{key}"' + (suggestion(name, known) or f"; the keys here are {', '.join(known)}")
 

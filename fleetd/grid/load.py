@@ -1,7 +1,5 @@
 """Reads a grid file, and merges it with the flags and the config."""
 
-import hashlib
-import json
 import os
 import re
 import subprocess
@@ -11,12 +9,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO
 
-from fleetd.grid import bundle, overrides
-from fleetd.grid.checks import check_commands, check_variables
+from fleetd.grid import bundle, digests, overrides
+from fleetd.grid.checks import check_keys, check_variables
+from fleetd.grid.commands import Commands, check_names, check_scripts, check_templates, read_commands
 from fleetd.grid.config import Config, provider_key
 from fleetd.grid.document import Document
 from fleetd.grid.matrix import affinity_names, expand
 from fleetd.grid.schema import DEFAULT_CANARY, GridFile
+from fleetd.grid.selection import select
 from fleetd.shared.errors import UserError
 from fleetd.shared.files import expand_home
 from fleetd.shared.keys import all_keys, without_keys
@@ -29,9 +29,10 @@ from fleetd.shared.spec import (
     RunSpec,
     Service,
     Variant,
+    fingerprint,
 )
+from fleetd.shared.text import variable_name
 
-_CANONICAL = json.JSONEncoder(sort_keys=True)
 DEFAULT_PAID_PODS = 4
 DEFAULT_IMAGES = {"runpod": "runpod/pytorch:1.0.3-cu1281-torch291-ubuntu2404"}
 DEFAULT_IMAGE_CUDA = "12.8"  # on an older driver the default image's container never starts
@@ -52,33 +53,44 @@ class Grid:
     document: Document
     spec: RunSpec  # `max_pods` is 0 where it depends on the slots there are
     cells: list[CellSpec]
+    commands: Commands
 
     @cached_property
     def digest(self) -> str:
-        return _hash([self.spec.provider.name, self.spec.outputs, sorted(cell.id for cell in self.cells)])
+        spec = self.spec
+        checks = [spec.metrics, spec.verify] if spec.metrics or spec.verify else []
+        return fingerprint([spec.provider.name, spec.outputs, sorted(cell.id for cell in self.cells), *checks])
+
+
+def open_grid(path: Path) -> Document:
+    return Document(path / "grid.yaml" if path.is_dir() else path)
 
 
 def load_grid(
-    path: Path, flags: Flags, config: Config, environ: Mapping[str, str], archive: IO[bytes], home: Path
+    document: Document, flags: Flags, config: Config, environ: Mapping[str, str], archive: IO[bytes], home: Path
 ) -> Grid:
     """Check everything that can be checked here, and write the files to ship to `archive`."""
-    document = Document(path / "grid.yaml" if path.is_dir() else path)
     grid = document.validate(GridFile)
-    params = expand(document, grid.matrix, grid.exclude)
-    check_variables(document, grid, params[0], environ)
-    check_commands(document, grid, environ)
+    commands = read_commands(document, grid)
+    expansion = expand(document, grid, {name for script in commands.values() for name in script.reads})
+    params, affinity = expansion.cells, affinity_names(document, expansion, grid.affinity)
     provider = _provider(document, grid, flags, config)
+    check_variables(document, grid, params[0], environ)
+    check_keys(document, commands, params, environ)
+    check_templates(document, grid, commands, [variable_name(name) for name in params[0]])
+    check_names(document, grid, commands, expansion, affinity, environ if provider.kind == "local" else {})
     needs = _needs(grid, provider, environ)
     merged = overrides.merge(document, grid, params)
     estimates = [overrides.estimates(document, each, params) for each in merged]
     variants = [_variant(document, each.grid, provider, flags, environ) for each in merged if grid.overrides]
 
-    file = document.path.parent.resolve() / document.path.name
+    file = document.folder / document.path.name
     name = grid.name or (file.parent.name if file.stem == "grid" else file.stem) or "grid"
     results = _results_folder(document, file.parent / expand_home(grid.results or f"results/{name}"))
-    shipped = bundle.select(document, grid.files, skip=[results, home])
-    digests = bundle.pack(shipped, archive, all_keys(environ))
-    digests.pop(file.name, None)
+    shipped = select(document, grid.files, skip=[results, home])
+    check_scripts(document, commands, shipped)
+    packed = bundle.pack(shipped, archive, all_keys(environ))
+    common, inputs = digests.split(document, packed, expansion.sources)
 
     recipe = Recipe(
         run=grid.run,
@@ -88,7 +100,7 @@ def load_grid(
         service=Service(**grid.service.model_dump()) if grid.service else None,
         env=grid.env,
         image=needs.image,
-        files=digests,
+        files=common,
     )
     spec = RunSpec(
         name=name,
@@ -108,18 +120,22 @@ def load_grid(
         lease=grid.limits.lease,
         stall=grid.limits.stall,
         git_commit=_git_commit(file.parent),
-        affinity=affinity_names(document, grid.matrix, grid.affinity, params),
+        affinity=affinity,
         finish_within=grid.limits.finish_within,
         variants=tuple(variants),
+        metrics=tuple(grid.metrics),
+        verify=grid.verify,
+        grid_folder=str(document.folder),
+        inputs=inputs,
+        setup_files=digests.of_setup(commands, common),
     )
     cells: dict[int, CellSpec] = {}
     for number, own in enumerate(spec.specs):
-        # Unset fields are left out, so that a field added later changes no stored cell's id.
-        salt = _hash(own.recipe.model_dump(exclude_defaults=True))
+        name_cell = digests.namer(own)
         for index, estimate in zip(merged[number].cells, estimates[number], strict=True):
-            cell_id = _hash([salt, params[index]])
-            cells[index] = CellSpec(id=cell_id, params=params[index], estimate=estimate, variant=number)
-    return Grid(document, spec, [cells[index] for index in range(len(params))])
+            values = params[index]
+            cells[index] = CellSpec(id=name_cell(values), params=values, estimate=estimate, variant=number)
+    return Grid(document, spec, [cells[index] for index in range(len(params))], commands)
 
 
 def _variant(
@@ -145,7 +161,7 @@ def gather_credentials(spec: RunSpec, environ: Mapping[str, str], document: Docu
     return Credentials(
         key=provider_key(spec.provider, environ),
         secrets={name: environ[name] for name in spec.secrets},
-        environ=_inherited(environ) if spec.provider.kind == "local" else {},
+        environ=_inherited(environ) if spec.provider.kind == "local" or spec.verify else {},
         ssh_agent=environ.get("SSH_AUTH_SOCK"),
         provider=spec.provider,
     )
@@ -158,10 +174,6 @@ def _inherited(environ: Mapping[str, str]) -> dict[str, str]:
         for name, value in without_keys(environ).items()
         if name not in _NOT_INHERITED and not re.search("[\ud800-\udfff]", name + value)
     }
-
-
-def _hash(value: object) -> str:
-    return hashlib.sha256(_CANONICAL.encode(value).encode()).hexdigest()[:16]
 
 
 def _provider(document: Document, grid: GridFile, flags: Flags, config: Config) -> ProviderSettings:

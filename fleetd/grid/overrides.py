@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from fleetd.grid.axes import Params
 from fleetd.grid.document import Document
 from fleetd.grid.estimate import estimate_all
-from fleetd.grid.matrix import Params, matching
+from fleetd.grid.rules import matching
 from fleetd.grid.schema import GridFile
 
 _RUN_WIDE = ("max", "provider")

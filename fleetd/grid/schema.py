@@ -4,9 +4,12 @@ import re
 from pathlib import PurePosixPath
 from typing import Annotated, Any, ClassVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from fleetd.grid.axes import SEARCH
 from fleetd.grid.units import parse_count, parse_dollars, parse_duration, parse_size, parse_switch
+from fleetd.shared.spec import HARNESSES
+from fleetd.shared.text import suggestion
 
 DEFAULT_CANARY = 300.0
 MAX_GPUS = 16
@@ -37,6 +40,16 @@ def _output(pattern: str) -> str:
     if any("**" in part and part != "**" for part in path.parts):
         raise ValueError(f'in "{pattern}", ** must stand alone between slashes, as in **/*.json')
     return pattern
+
+
+def _metrics(patterns: list[str]) -> list[str]:
+    names = [pattern.strip().lower().replace("_", "-") for pattern in patterns]
+    if len(names) == 1 and names[0] in HARNESSES:
+        return names
+    for name in names:
+        if not re.search(r"[./*]", name) and (advice := suggestion(name, HARNESSES)):
+            raise ValueError(f"name JSON files, or one of {' and '.join(HARNESSES)} alone{advice}")
+    return [_output(pattern) for pattern in patterns]
 
 
 def _canary(value: object) -> float:
@@ -78,6 +91,10 @@ Texts = Annotated[list[Text], BeforeValidator(listed)]
 Duration = Annotated[float, BeforeValidator(parse_duration)]
 Size = Annotated[float, BeforeValidator(parse_size)]
 Dollars = Annotated[float, BeforeValidator(parse_dollars)]
+
+
+def _key(default: Any, meaning: str) -> Any:
+    return Field(default=default, description=meaning)
 
 
 class Section(BaseModel):
@@ -139,26 +156,41 @@ class Override(Section):
 
 
 class GridFile(Section):
-    UNSUPPORTED = ("cells", "verify", "metrics", "bucket")
+    UNSUPPORTED = ("bucket",)
+    FOREIGN: ClassVar[dict[str, str]] = dict.fromkeys(
+        ("method", "parameters", "program", "early_terminate"),
+        f'this looks like a W&B sweep. List its values under "matrix". With distributions {SEARCH}',
+    )
 
-    name: Annotated[str, AfterValidator(_name)] | None = None
-    matrix: Any
-    exclude: Annotated[list[dict[str, Any]], BeforeValidator(listed)] = []
-    files: Texts = []
-    env: Env = {}
-    secrets: Texts = []
-    setup: Text | None = None
-    check: Text | None = None
-    affinity: Texts = []
-    prepare: Text | None = None
-    service: Annotated[Service, BeforeValidator(_service)] | None = None
-    run: Text
-    outputs: Annotated[list[Annotated[Text, AfterValidator(_output)]], BeforeValidator(listed)] = []
-    estimate: Text | None = None
-    timeout: Duration | None = None
-    retries: Retries = 1
-    results: Text | None = None
-    canary: Annotated[float, BeforeValidator(_canary)] | None = None  # 0 is off
+    name: Annotated[str, AfterValidator(_name)] | None = _key(
+        None, "The grid's name; by default the file's, or its folder's"
+    )
+    matrix: Any = _key(None, "Axes and their values, or a list of such matrices")
+    cells: Any = _key(None, "Explicit rows: a CSV, TSV or JSON Lines file, or a list")
+    exclude: Annotated[list[dict[str, Any]], BeforeValidator(listed)] = _key([], "Combinations to leave out")
+    files: Texts = _key([], "Files and folders to ship to each pod")
+    env: Env = _key({}, "Variables for every command")
+    secrets: Texts = _key([], "Names of variables to take from the submitting shell")
+    setup: Text | None = _key(None, "Runs once on each pod")
+    check: Text | None = _key(None, "Runs after setup; a failure replaces the pod")
+    affinity: Texts = _key([], "Cells that share this axis stay together")
+    prepare: Text | None = _key(None, "Runs once for each pod and affinity value")
+    service: Annotated[Service, BeforeValidator(_service)] | None = _key(
+        None, "A server that is up while an affinity value's cells run"
+    )
+    run: Text = Field(description="Runs once for each cell; each axis is a variable")
+    outputs: Annotated[list[Annotated[Text, AfterValidator(_output)]], BeforeValidator(listed)] = _key(
+        [], "Globs under $FLEETD_OUT that must match"
+    )
+    verify: Text | None = _key(None, "Runs on this machine, on each fetched copy")
+    metrics: Annotated[Texts, AfterValidator(_metrics)] = _key(
+        [], "JSON files under $FLEETD_OUT, or lm-eval, or inspect"
+    )
+    estimate: Text | None = _key(None, "A duration, or seconds as arithmetic on the axes")
+    timeout: Duration | None = _key(None, "For one attempt, such as 2h")
+    retries: Retries = _key(1, "Further attempts after a cell's own failure")
+    results: Text | None = _key(None, "The results folder")
+    canary: Annotated[float, BeforeValidator(_canary)] | None = _key(None, "How long one pod runs alone, or false")
     pods: Pods = Pods()
     limits: Limits = Limits()
-    overrides: Annotated[list[Override], BeforeValidator(listed)] = []
+    overrides: Annotated[list[Override], BeforeValidator(listed)] = _key([], "Other settings for some of the cells")

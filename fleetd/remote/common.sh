@@ -7,6 +7,7 @@
 #     claims/STEP        made once, by whoever starts the attempt or takes it back
 #     markers/STEP       "BEGAN -" in `prepare`, "BEGAN LEAD", "BEGAN LEAD ENDED CODE CAUSE GPU" or "back"
 #     attempts/STEP/     log.txt and out/
+#     checkpoints/STEP/  out/, which is $FLEETD_CHECKPOINT
 #
 # Every process of a pod carries FLEETD_TAG=NONCE/..., so none is ever killed by name.
 

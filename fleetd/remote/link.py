@@ -21,6 +21,7 @@ from fleetd.shared import cards
 from fleetd.shared.errors import BadCopy, CommandFailed, LinkDown
 from fleetd.shared.link import Hello, Job, Link, Orders, Report, Sums
 from fleetd.shared.offers import Address
+from fleetd.shared.saved import Saved
 from fleetd.shared.tasks import task_group
 
 T = TypeVar("T")
@@ -98,6 +99,18 @@ class SshLink:
         return wire.parse_report(reply.decode(errors="replace"))
 
     async def fetch(self, steps: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
+        return await self._pull("attempts", steps, unpack)
+
+    async def saved(self, step: str) -> dict[str, Saved]:
+        return wire.parse_saved((await self._connection.run(self._verb("saved", step))).decode(errors="replace"))
+
+    async def fetch_saved(self, step: str, names: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
+        return await self._pull("checkpoints", [f"{step}/out/{name}" for name in names], unpack)
+
+    async def restore(self, step: str, folder: Path) -> None:
+        await self._connection.run(self._verb("restore", step), wire.folder_archive(folder, CHUNK_BYTES))
+
+    async def _pull(self, under: str, paths: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
         errors = b""
         spoiled: BadCopy | None = None
 
@@ -105,10 +118,11 @@ class SshLink:
             nonlocal errors
             errors = await command.read_errors()
 
-        async with self._connection.open(self._verb("fetch", *steps), FETCH_SILENCE_SECONDS) as command:
+        async with self._connection.open(self._verb("fetch", under), FETCH_SILENCE_SECONDS) as command:
             async with task_group() as tasks:
                 tasks.start_soon(read_errors)
-                await command.feed([])
+                # On stdin, so that no login shell reads a name that a cell chose.
+                await command.feed([f"{{ set -- {shlex.join(paths)}\n}}".encode()])
                 await command.skip_login_noise()
                 try:
                     unpacked = await anyio.to_thread.run_sync(unpack, io.BufferedReader(_Stream(command), CHUNK_BYTES))

@@ -41,6 +41,9 @@ throughput() {
         [ -f "$marker" ] && read -r _ lead ended <"$marker" && [ -n "$lead" ] && [ -z "$ended" ] || continue
         files=$data/attempts/${marker##*/}
         if [ -f "$files.use" ] && read -r use <"$files.use"; then echo "gpu $use"; fi
+        for saved in "$data/checkpoints/${marker##*/}"/out/* "$data/checkpoints/${marker##*/}"/out/.[!.]*; do
+            if [ -e "$saved" ]; then echo saving && break; fi
+        done
         printf 'progress %s ' "${marker##*/}"
         if [ -f "$files.progress" ]; then tail -c 100 "$files.progress" | tr '\r\n' '\t\f'; fi
         printf '\nlog '
@@ -186,7 +189,8 @@ commit() {
     set -- "$data"/inbox/*
     if [ -f "$1" ]; then
         # One mkdir for the whole slice. Where it fails, the step finds out for itself.
-        (for staged; do shift && set -- "$@" "$data/attempts/${staged##*/}/out"; done && mkdir -p "$@") 2>/dev/null
+        (for staged; do shift && set -- "$@" "$data/attempts/${staged##*/}/out" "$data/checkpoints/${staged##*/}/out"; done &&
+            mkdir -p "$@") 2>/dev/null
         mv -f "$@" "$data/spool/" || exit 1
     fi
     poke "$root/wake"
@@ -200,7 +204,7 @@ take_back() {
 
 forget() {
     for step; do
-        set -- "$@" "$data/spool/$step" "$data/markers/$step" "$data/attempts/$step"
+        set -- "$@" "$data/spool/$step" "$data/markers/$step" "$data/attempts/$step" "$data/checkpoints/$step"
         for suffix in pid gpu use cause active over progress; do set -- "$@" "$data/attempts/$step.$suffix"; done
         shift
     done
@@ -225,14 +229,29 @@ verb_orders() {
 
 # The checksums go to stderr, so that they are computed meanwhile and need no room on a full disk.
 verb_fetch() {
-    cd "$data/attempts" || exit 1
-    chmod -R u+rX "$@" 2>/dev/null
+    cd "$data/$1" && set -- && eval "$(cat)" && [ $# -gt 0 ] || exit 1
+    # A checkpoint is left as it is: its cell still runs, and chmod would make a file look finished.
+    [ "${PWD##*/}" = checkpoints ] || chmod -R u+rX "$@" 2>/dev/null
     if have sha256sum; then sum=sha256sum; else sum="shasum -a 256"; fi
     # openssl is slower to start, and several times faster on a large file.
     if have openssl; then large="openssl dgst -sha256 -r"; else large=$sum; fi
     # shellcheck disable=SC2086
     { find "$@" -type f ! -size +8192 -exec $sum {} + && find "$@" -type f -size +8192 -exec $large {} +; } >&2 &
     COPYFILE_DISABLE=1 tar -cf - "$@" && wait $!
+}
+
+verb_saved() {
+    cd "$data/checkpoints/$1/out" 2>/dev/null || return 0
+    if stat -c %s . >/dev/null 2>&1; then set -- -c 'file %s %Y %i|%y|%z|%n/'; else set -- -f 'file %z %m %i|%Fm|%Fc|%N/'; fi
+    # A file may go between find and stat.
+    find . \( -type f -o -type l \) -exec stat "$@" {} + 2>/dev/null
+    # shellcheck disable=SC2010
+    ls -l /proc/[0-9]*/fd 2>/dev/null | grep -F " -> $(pwd -P)/" | sed -n 's/^l.w/open /p'
+}
+
+verb_restore() {
+    if [ -f "$data/spool/$1" ] || [ -f "$data/claims/$1" ]; then exec cat >/dev/null; fi
+    rm -rf "$data/checkpoints/$1" && mkdir -p "$data/checkpoints/$1/out" && tar -xof - -C "$data/checkpoints/$1/out"
 }
 
 verb_log() {

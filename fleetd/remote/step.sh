@@ -112,7 +112,7 @@ launch() {
     *) code='echo $$ >"$1"; shift; set -u; . "$0"' ;;
     esac
     # shellcheck disable=SC2086
-    set -- "$root" "$variables" "$folder" "$nonce/$3" "$group" "${server-}" \
+    set -- "$root" "$variables" "$folder" "$nonce/$3" "$group" "${server-}" "$data/checkpoints/$step/out" \
         $new_session "$shell" $strictly -ec "$code" "$root/job/$1" "$2"
     for FLEETD_FILE in "$1/image.env" "$1/job/env"; do
         if [ -f "$FLEETD_FILE" ]; then . "$FLEETD_FILE"; fi
@@ -124,7 +124,8 @@ launch() {
     done
     cd "$1/work" || exit
     export FLEETD_EXPORTS="$FLEETD_KEPT" FLEETD_OUT="$3/out" FLEETD_PROGRESS="$3.progress" FLEETD_TAG="$4" FLEETD_SERVER="$6"
-    shift 6
+    export FLEETD_CHECKPOINT="$7"
+    shift 7
     exec "$@"
 }
 
@@ -206,7 +207,7 @@ get_ready() {
     return 1
 }
 
-[ -d "$folder/out" ] || mkdir -p "$folder/out" || exit 1
+[ -d "$folder/out" ] && [ -d "$data/checkpoints/$step/out" ] || mkdir -p "$folder/out" "$data/checkpoints/$step/out" || exit 1
 [ -p "$pipe" ] || mkfifo "$pipe" || exit 1
 clock
 began=$now prepared='' lead=0 hushed=''

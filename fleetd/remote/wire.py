@@ -6,9 +6,14 @@ import re
 import shlex
 import tarfile
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
 
 from fleetd.shared.errors import CommandFailed
+from fleetd.shared.files import walk_files
 from fleetd.shared.link import Job, Marker, Orders, Report, Staged, Sums
+from fleetd.shared.saved import Saved
 from fleetd.shared.text import exports
 
 _STEP = r"setup|check|[0-9]{10}"
@@ -22,6 +27,7 @@ _MARKER = re.compile(
 _PROGRESS = re.compile(r"^progress ([0-9]{10}) (.*)\nlog (.*)$", re.MULTILINE)
 _GPU_USE = re.compile(r"^gpu((?: [0-9]{1,3})+) ?$", re.MULTILINE)
 _SUM = re.compile(rf"^\\?([0-9a-f]{{64}}) [ *]({_STEP})/", re.MULTILINE)
+_SAVED = re.compile(rf"^file {_NUMBER} {_NUMBER} ([0-9]+)\|([^|\n]*)\|([^|\n]*)\|\./(.+)/$", re.MULTILINE)
 _FORGET_AT_ONCE = 100  # the paths go into one command line
 
 
@@ -42,7 +48,8 @@ def parse_report(text: str) -> Report:
     cards = [min(100, int(use)) for line in _GPU_USE.findall(text)[:1] for use in line.split()]
     gpu_use = sum(cards) / len(cards) / 100 if cards else None
     now, running = int(head[1]) / 100, head[2] == "1"
-    return Report(now, running, markers, frozenset(taken_back), "\nbeat\n" in text, progress, gpu_use)
+    beat, saving = "\nbeat\n" in text, "\nsaving\n" in text
+    return Report(now, running, markers, frozenset(taken_back), beat, progress, gpu_use, saving)
 
 
 def parse_sums(text: str) -> Sums:
@@ -50,6 +57,34 @@ def parse_sums(text: str) -> Sums:
     for digest, step in _SUM.findall(text):
         sums[step][digest] += 1
     return sums
+
+
+def parse_saved(text: str) -> dict[str, Saved]:
+    """A name that is not UTF-8, or that holds a line break, is left out."""
+    writing = {line.partition("/out/")[2] for line in re.findall(r"^open .*/checkpoints/(.*)$", text, re.MULTILINE)}
+    return {
+        name: Saved(int(size), int(modified), f"{inode} {written}", changed > written, name in writing)
+        for size, modified, inode, written, changed, name in _SAVED.findall(text)
+        if "\ufffd" not in name
+    }
+
+
+def folder_archive(folder: Path, chunk_bytes: int) -> Iterator[bytes]:
+    """A tar stream that is never held whole."""
+    for name in walk_files(folder):
+        path, member = folder / name, tarfile.TarInfo(name)
+        status = path.lstat()
+        member.mode, member.mtime = status.st_mode & 0o755, int(status.st_mtime)
+        if path.is_symlink():
+            member.type, member.linkname = tarfile.SYMTYPE, str(path.readlink())
+        else:
+            member.size = status.st_size
+        yield member.tobuf(tarfile.GNU_FORMAT)
+        if member.size:
+            with path.open("rb") as file:
+                yield from iter(partial(file.read, chunk_bytes), b"")
+            yield bytes(-member.size % tarfile.BLOCKSIZE)
+    yield bytes(tarfile.RECORDSIZE)
 
 
 def _spool_file(staged: Staged) -> str:

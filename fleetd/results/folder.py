@@ -1,6 +1,7 @@
 """A results folder. It stands alone: all that is needed to trust a result is in its manifest."""
 
 import hashlib
+import json
 import re
 import secrets
 import shutil
@@ -8,17 +9,19 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from pydantic import BaseModel, ValidationError
 
-from fleetd.results.outputs import BadOutput, read_outputs
+from fleetd.results.outputs import read_outputs
 from fleetd.results.unpack import LOG, OUT, has_room
-from fleetd.shared.errors import DiskFull
+from fleetd.shared.errors import BadOutput, DiskFull
 from fleetd.shared.files import RESULTS_LOCK, fsync, fsync_tree, try_lock, write_atomically
-from fleetd.shared.spec import Recipe, Result
+from fleetd.shared.spec import Recipe, Result, RunSpec
 
 MANIFEST = "manifest.json"
+FAILED, UNVERIFIED, CHECKPOINTS = "failed", "unverified", "checkpoints"
+_ROWS = "results.json"
 _LABEL_LENGTH = 80
 _REHASHED_BYTES = 4 * 2**20
 
@@ -53,6 +56,7 @@ class Manifest(BaseModel):
     started_at: float
     seconds: float
     cost: float
+    verified_by: str | None = None  # the `verify` command that it passed
 
 
 def cell_folder(cell_id: str, params: Mapping[str, str]) -> str:
@@ -60,8 +64,8 @@ def cell_folder(cell_id: str, params: Mapping[str, str]) -> str:
     return f"{'_'.join(filter(None, words))[:_LABEL_LENGTH]}-{cell_id}".lstrip("-")
 
 
-def attempt_folder(cell: str, run: str, attempt: int) -> str:
-    return f"failed/{cell}/{run}-attempt-{attempt}"
+def attempt_folder(cell: str, run: str, attempt: int, under: str = FAILED) -> str:
+    return f"{under}/{cell}/{run}-attempt-{attempt}"
 
 
 class ResultsFolder:
@@ -99,9 +103,35 @@ class ResultsFolder:
             with self.pod_log(pod).open("a", encoding="utf-8") as log:
                 log.write(text)
 
-    def write_table(self, text: str) -> None:
+    def write_table(self, csv: str, rows: Sequence[str]) -> None:
+        """`rows` are JSON, with each `dir` relative to this folder."""
         with self._writing():
-            write_atomically(self.path / "results.csv", text.encode())
+            write_atomically(self.path / "results.csv", csv.encode())
+            lines = ",\n".join(rows)
+            write_atomically(self.path / _ROWS, f'{{"format": 1, "rows": [\n{lines}\n]}}\n'.encode())
+
+    def stored_rows(self) -> list[dict[str, Any]]:
+        """The table that was last written. A folder that has none still has its manifests."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            return list(json.loads((self.path / _ROWS).read_bytes())["rows"])
+        rows = {}
+        for folder, manifest in sorted(self.manifests(), key=lambda entry: entry[1].started_at):
+            with suppress(OSError, BadOutput):
+                rows[frozenset(manifest.params.items())] = manifest.model_dump(
+                    include={"id", "params", "seconds", "cost", "attempts", "gpu"}
+                ) | {
+                    "state": "done",
+                    "metrics": read_outputs(self.out(folder), []),
+                    "dir": f"{folder}/{OUT}",
+                    "error": None,
+                }
+        return list(rows.values())
+
+    def checkpoint(self, cell_id: str, params: Mapping[str, str]) -> Path:
+        return self.path / CHECKPOINTS / cell_folder(cell_id, params)
+
+    def drop_checkpoint(self, cell_id: str, params: Mapping[str, str]) -> None:
+        shutil.rmtree(self.checkpoint(cell_id, params), ignore_errors=True)
 
     def keep(self, copy: Path, manifest: Manifest) -> str:
         """Make a verified copy the cell's result, durably. Returns its folder."""
@@ -115,11 +145,28 @@ class ResultsFolder:
             self._move(copy, target)
             fsync(target.parent)
             fsync(self.path)
+        self.drop_checkpoint(manifest.id, manifest.params)
         return f"cells/{name}"
 
-    def keep_failed(self, copy: Path, cell: str, run: str, attempt: int) -> str:
-        folder = attempt_folder(cell, run, attempt)
+    def admit(self, folder: str, manifest: Manifest) -> str:
+        """Make a copy that was set aside the cell's result."""
+        kept = self.keep(self.path / folder, manifest)
+        with suppress(OSError):
+            (self.path / folder).parent.rmdir()
+            (self.path / folder).parent.parent.rmdir()
+        return kept
+
+    def restamp(self, folder: str, manifest: Manifest) -> None:
         with self._writing():
+            write_atomically(self.path / folder / MANIFEST, manifest.model_dump_json(indent=2).encode())
+
+    def set_aside(self, copy: Path, manifest: Manifest, under: str, *, ended_well: bool) -> str:
+        """One that ended well keeps its manifest, so that it can yet become a result if the check was at fault."""
+        folder = attempt_folder(cell_folder(manifest.id, manifest.params), manifest.run, manifest.attempts, under)
+        with self._writing():
+            if ended_well:
+                (copy / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+                fsync_tree(copy)
             shutil.rmtree(self.path / folder, ignore_errors=True)
             self._move(copy, self.path / folder)
         return folder
@@ -140,19 +187,23 @@ class ResultsFolder:
         except (OSError, ValidationError):
             return None
 
-    def manifests(self) -> Iterator[tuple[str, Manifest]]:
-        for path in sorted(self.path.glob(f"cells/*/{MANIFEST}")):
-            if manifest := self.manifest(folder := f"cells/{path.parent.name}"):
+    def manifests(self, pattern: str = "cells/*") -> Iterator[tuple[str, Manifest]]:
+        for path in sorted(self.path.glob(f"{pattern}/{MANIFEST}")):
+            if manifest := self.manifest(folder := path.parent.relative_to(self.path).as_posix()):
                 yield folder, manifest
 
-    def result(self, folder: str, manifest: Manifest, patterns: Sequence[str], hidden: Sequence[str]) -> Result | None:
+    def set_aside_manifests(self) -> Iterator[tuple[str, Manifest]]:
+        for under in (UNVERIFIED, FAILED):
+            yield from self.manifests(f"{under}/*/*")
+
+    def result(self, folder: str, manifest: Manifest, spec: RunSpec, hidden: Sequence[str]) -> Result | None:
         """A stored result, if it is still whole and has the outputs that are asked for now."""
         out = self.path / folder / OUT
         try:
             # A name that is not UTF-8 can't be stored in the manifest as it is.
             if not all(file.matches(out / name) for name, file in manifest.outputs.items() if "\ufffd" not in name):
                 return None
-            metrics = read_outputs(out, patterns, hidden)
+            metrics = read_outputs(out, spec.outputs, hidden, spec.metrics)
         except (OSError, BadOutput):
             return None
         return Result(

@@ -8,28 +8,32 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from fleetd.results import harnesses
+from fleetd.results.harnesses import MAX_JSON_BYTES
+from fleetd.shared.errors import BadOutput
 from fleetd.shared.spec import Metrics
 from fleetd.shared.text import mask, printable
 
-MAX_JSON_BYTES = 128 * 2**20  # a larger file is kept and checksummed, but not read into memory
 MAX_METRICS = 2000
 MAX_TEXT = 1000
 _NO_VALUE = object()
+_READERS = {"lm-eval": harnesses.lm_eval, "inspect": harnesses.inspect}
 
 
-class BadOutput(Exception):
-    """The cell ended well, and what it wrote is not a result."""
-
-
-def read_outputs(out: Path, patterns: Sequence[str], secrets: Sequence[str] = ()) -> Metrics:
-    documents = {}
-    for path in _matches(out, patterns):
-        name = path.relative_to(out)
-        try:
-            if (value := _parse(path)) is not _NO_VALUE:
-                documents[name] = value
-        except (ValueError, RecursionError) as error:
-            raise BadOutput(f'output "{printable(str(name))}" is not valid JSON: {error}') from None
+def read_outputs(
+    out: Path, patterns: Sequence[str], secrets: Sequence[str] = (), wanted: Sequence[str] = ()
+) -> Metrics:
+    """`wanted` is the grid's `metrics`."""
+    reader = _READERS.get(wanted[0]) if wanted else None
+    scores = reader(out) if reader else None
+    documents = _documents(out, files := _matches(out, patterns))
+    if scores is not None:
+        documents = {Path(): scores}
+    elif wanted:
+        documents = _documents(out, _matches(out, wanted), required=True)
+    elif logs := list(filter(harnesses.is_inspect_log, files)):
+        # Inspect exits with 0 when its task fails.
+        harnesses.inspect_logs(logs)
     stems = Counter(name.stem for name in documents)
     metrics: Metrics = {}
     for name, value in documents.items():
@@ -38,6 +42,18 @@ def read_outputs(out: Path, patterns: Sequence[str], secrets: Sequence[str] = ()
         for key, leaf in islice(_flatten(() if alone else (prefix,), value), MAX_METRICS - len(metrics)):
             metrics[_text(key, secrets)] = _text(leaf, secrets) if isinstance(leaf, str) else leaf
     return metrics
+
+
+def _documents(out: Path, files: Sequence[Path], *, required: bool = False) -> dict[Path, object]:
+    documents = {}
+    for path in files:
+        name = path.relative_to(out)
+        try:
+            if (value := _parse(path, required=required)) is not _NO_VALUE:
+                documents[name] = value
+        except (ValueError, RecursionError) as error:
+            raise BadOutput(f'output "{printable(str(name))}" is not valid JSON: {error}') from None
+    return documents
 
 
 def _text(text: str, secrets: Sequence[str]) -> str:
@@ -64,22 +80,24 @@ def _matches(out: Path, patterns: Sequence[str]) -> list[Path]:
     return list(dict.fromkeys(matches))
 
 
-def _parse(path: Path) -> object:
-    suffix = path.suffix.lower()
-    if suffix == ".json" and path.stat().st_size <= MAX_JSON_BYTES:
+def _parse(path: Path, *, required: bool) -> object:
+    """A `required` file is JSON whatever its name. Of JSON Lines, its last line is its value."""
+    suffix, last = path.suffix.lower(), _NO_VALUE
+    if suffix not in (".jsonl", ".ndjson") and not (suffix == ".json" or required):
+        return _NO_VALUE
+    if suffix not in (".jsonl", ".ndjson") and path.stat().st_size <= MAX_JSON_BYTES:
         try:
             return json.loads(path.read_bytes())
         except json.JSONDecodeError as error:
             # Many tools write JSON Lines under this suffix.
             if error.msg != "Extra data":
                 raise
-    elif suffix not in (".jsonl", ".ndjson"):
+    elif suffix == ".json" and not required:
         return _NO_VALUE
     with path.open("rb") as file:
         while (line := file.readline(MAX_JSON_BYTES)) and len(line) < MAX_JSON_BYTES:
-            if line.strip():
-                json.loads(line)
-    return _NO_VALUE
+            last = json.loads(line) if line.strip() else last
+    return last if required else _NO_VALUE
 
 
 def _flatten(keys: tuple[str, ...], value: Any) -> Iterator[tuple[str, Any]]:

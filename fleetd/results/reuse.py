@@ -1,13 +1,30 @@
 """Finds the cells that already have a result, and says why others would run again."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+import anyio
 
 from fleetd.results.folder import Manifest, ResultsFolder
-from fleetd.shared.spec import CellSpec, Past, Recipe, RunSpec
-from fleetd.shared.text import count
+from fleetd.results.verify import verify
+from fleetd.shared.spec import CellSpec, Credentials, Past, Recipe, Result, RunSpec, filled_values
+from fleetd.shared.text import count, some, variable_name
+
+Stored = tuple[str, Manifest]
+Values = frozenset[tuple[str, str]]
 
 _HISTORY = 2000
+
+
+def values_of(params: Mapping[str, str]) -> Values:
+    return frozenset((variable_name(name), value) for name, value in filled_values(params).items())
+
+
+def _by_values(stored: Iterable[Stored]) -> dict[Values, list[Stored]]:
+    found: dict[Values, list[Stored]] = {}
+    for entry in sorted(stored, key=lambda entry: -entry[1].started_at):
+        found.setdefault(values_of(entry[1].params), []).append(entry)
+    return found
 
 
 def _changes(old: Recipe, new: Recipe) -> list[str]:
@@ -15,39 +32,82 @@ def _changes(old: Recipe, new: Recipe) -> list[str]:
     return keys + sorted(name for name in old.files | new.files if old.files.get(name) != new.files.get(name))
 
 
-def reuse(
-    folder: ResultsFolder,
-    spec: RunSpec,
-    cells: Sequence[CellSpec],
-    hidden: Sequence[str],
-    *,
-    keep_done: bool,
-    rerun: bool,
-) -> tuple[list[CellSpec], list[Past], list[str]]:
-    """The cells with the results that stand, the times of the other results, and why those don't stand."""
-    earlier: dict[frozenset[tuple[str, str]], list[tuple[str, Manifest]]] = {}
-    for name, manifest in folder.manifests():
-        earlier.setdefault(frozenset(manifest.params.items()), []).append((name, manifest))
-    reasons: Counter[str] = Counter()
-    merged, recipes = [], [each.recipe for each in spec.specs]
-    for cell in cells:
-        if rerun or not earlier or not (found := earlier.get(frozenset(cell.params.items()))):
-            merged.append(cell)
-            continue
-        name, manifest = max(found, key=lambda entry: (entry[1].id == cell.id, entry[1].started_at))
-        only_files = manifest.recipe.model_copy(update={"files": spec.recipe.files}) == recipes[cell.variant]
-        result = None
-        if manifest.id == cell.id or (keep_done and only_files):
-            if not (result := folder.result(name, manifest, spec.outputs, hidden)):
-                reasons["its stored outputs are missing or changed"] += 1
-        else:
-            changes = _changes(manifest.recipe, recipes[cell.variant])
-            what = ", ".join(changes[:5]) + (f" and {len(changes) - 5} more" if len(changes) > 5 else "")
-            reasons[f"{what} changed" + " (--keep-done keeps the results)" * only_files] += 1
-        merged.append(cell.model_copy(update={"result": result}))
-    standing = {cell.result.folder for cell in merged if cell.result}
-    others = [manifest for found in earlier.values() for name, manifest in found if name not in standing]
-    latest = sorted(others, key=lambda manifest: manifest.started_at)[-_HISTORY:]
-    history = [Past(params=each.params, seconds=each.seconds, gpu=each.gpu) for each in latest]
-    notes = [f"{count(number, 'finished cell')} will run again: {why}" for why, number in reasons.items()]
-    return merged, history, notes
+def _same_but_files(old: Recipe, new: Recipe) -> bool:
+    return old.model_copy(update={"files": new.files}) == new
+
+
+class Reuse:
+    """With `acting` off nothing is run or moved, and what `verify` has yet to see is taken to pass."""
+
+    def __init__(self, folder: ResultsFolder, spec: RunSpec, credentials: Credentials, *, acting: bool) -> None:
+        self._folder, self._spec, self._credentials, self._acting = folder, spec, credentials, acting
+        self._reasons: Counter[str] = Counter()
+        self._to_verify = self._admitted = 0
+        self._why = ""
+
+    def apply(self, cells: Sequence[CellSpec], *, keep_done: bool, rerun: bool) -> tuple[list[CellSpec], list[Past]]:
+        """The cells with the results that stand, and the times of the other results."""
+        results, aside = _by_values(self._folder.manifests()), _by_values(self._folder.set_aside_manifests())
+        merged, specs = list(cells), self._spec.specs
+        for place, cell in enumerate(cells if (results or aside) and not rerun else ()):
+            values = values_of(cell.params)
+            if found := [*results.get(values, ()), *aside.get(values, ())]:
+                result = self._choose(cell, specs[cell.variant].recipe_for(cell.params), found, keep_done=keep_done)
+                merged[place] = cell.model_copy(update={"result": result})
+        standing = {cell.result.folder for cell in merged if cell.result}
+        others = [manifest for found in results.values() for name, manifest in found if name not in standing]
+        latest = sorted(others, key=lambda manifest: manifest.started_at)[-_HISTORY:]
+        return merged, [Past(params=each.params, seconds=each.seconds, gpu=each.gpu) for each in latest]
+
+    def readmit(self, ids: Collection[str]) -> dict[str, Result]:
+        """Of these cells, those with a copy that was set aside and passes now."""
+        found: dict[str, Result] = {}
+        for name, manifest in self._folder.set_aside_manifests():
+            if manifest.id in ids and manifest.id not in found and (result := self._check(name, manifest)):
+                found[manifest.id] = result
+        return found
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"{count(number, 'finished cell')} will run again: {why}" for why, number in self._reasons.items()]
+        if self._to_verify:
+            notes.append(
+                f"submit first runs verify on {count(self._to_verify, 'kept result')}; any that fail run again"
+            )
+        if self._admitted:
+            notes.append(f"{count(self._admitted, 'kept result')} that had failed a check passed it now")
+        return notes
+
+    def _choose(self, cell: CellSpec, recipe: Recipe, found: list[Stored], *, keep_done: bool) -> Result | None:
+        exact = [entry for entry in found if entry[1].recipe == recipe]
+        near = [entry for entry in found if entry not in exact and _same_but_files(entry[1].recipe, recipe)]
+        for name, manifest in (usable := exact + near * keep_done):
+            if result := self._check(name, manifest.model_copy(update={"params": cell.params})):
+                return result
+        if not usable:
+            changes = some(_changes((near or found)[0][1].recipe, recipe))
+            self._reasons[f"{changes} changed" + " (--keep-done keeps the results)" * bool(near)] += 1
+        elif self._why.startswith("verify") or usable[0][0].startswith("cells/"):
+            self._reasons[self._why] += 1
+        return None
+
+    def _check(self, name: str, manifest: Manifest) -> Result | None:
+        folder, spec, aside = self._folder, self._spec, not name.startswith("cells/")
+        if not (result := folder.result(name, manifest, spec, self._credentials.hidden)):
+            self._why = "its stored outputs are missing or changed"
+            return None
+        unverified = spec.verify is not None and manifest.verified_by != spec.verify
+        if not self._acting:
+            self._to_verify += unverified
+            return result
+        if unverified:
+            if error := anyio.run(verify, spec, self._credentials, manifest, folder.out(name)):
+                self._why = error.splitlines()[0]
+                return None
+            manifest = manifest.model_copy(update={"verified_by": spec.verify})
+        if aside:
+            self._admitted += 1
+            return result.model_copy(update={"folder": folder.admit(name, manifest)})
+        if unverified:
+            folder.restamp(name, manifest)
+        return result

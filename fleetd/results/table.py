@@ -9,6 +9,7 @@ from typing import Any
 from fleetd.shared.text import printable
 
 Row = Mapping[str, Any]
+Lines = Sequence[Sequence[Any]]  # the header first
 
 _OWN = ("state", "seconds", "cost", "attempts", "id", "error")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -28,11 +29,21 @@ def leading_metrics(cells: Iterable[Row]) -> list[str]:
     return sorted(ranks, key=lambda name: ranks[name])
 
 
-def tabulate(rows: Sequence[Row], metrics: Sequence[str]) -> tuple[list[str], list[list[Any]]]:
-    """The header and the values. An axis or a metric whose name is taken gets a prefix."""
-    axes = list(dict.fromkeys(axis for row in rows for axis in row["params"]))
-    first = [f"params.{axis}" if axis in _OWN else axis for axis in axes]
-    middle = [f"metrics.{name}" if name in (*_OWN, *first) else name for name in metrics]
+def axis_names(rows: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(axis for row in rows for axis in row["params"]))
+
+
+def headings(axes: Sequence[str], metrics: Sequence[str], own: Sequence[str]) -> tuple[list[str], list[str]]:
+    """An axis or a metric whose name is taken gets a prefix."""
+    first = [f"params.{axis}" if axis in own else axis for axis in axes]
+    return first, [f"metrics.{name}" if name in (*own, *first) else name for name in metrics]
+
+
+def tabulate(
+    rows: Sequence[Row], metrics: Sequence[str], axes: Sequence[str] = ()
+) -> tuple[list[str], list[list[Any]]]:
+    """The header and the values."""
+    first, middle = headings(axes := axes or axis_names(rows), metrics, _OWN)
     body = [
         [
             *(row["params"].get(axis) for axis in axes),
@@ -40,10 +51,11 @@ def tabulate(rows: Sequence[Row], metrics: Sequence[str]) -> tuple[list[str], li
             *(row["metrics"].get(name) for name in metrics),
             *(row[key] for key in _OWN[1:-1]),
             (row["error"] or "").partition("\n")[0],
+            row["gpu"],
         ]
         for row in rows
     ]
-    return [*first, _OWN[0], *middle, *_OWN[1:]], body
+    return [*first, _OWN[0], *middle, *_OWN[1:], "pod.gpu" if "gpu" in (*first, *middle) else "gpu"], body
 
 
 def as_text(value: Any) -> str:
@@ -58,22 +70,15 @@ def _inert(value: Any) -> str:
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) and not _NUMBER.fullmatch(text) else text
 
 
-def csv_lines(rows: Sequence[Row], metrics: Sequence[str], *, with_header: bool) -> str:
-    header, body = tabulate(rows, metrics)
-    text, lines = io.StringIO(), [header, *body] if with_header else body
+def to_csv(lines: Lines) -> str:
+    text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows([_inert(value) for value in line] for line in lines)
     return text.getvalue()
 
 
-def to_csv(rows: Sequence[Row]) -> str:
-    return csv_lines(rows, metric_names(rows), with_header=True)
-
-
-def to_markdown(rows: Sequence[Row]) -> str:
-    header, body = tabulate(rows, metric_names(rows))
-
+def to_markdown(lines: Lines) -> str:
     def line(values: Sequence[Any]) -> str:
         texts = (re.sub(r"[\\|<>\[\]*`]", r"\\\g<0>", as_text(value)).replace("\n", " ") for value in values)
         return f"| {' | '.join(texts)} |\n"
 
-    return line(header) + "|" + " --- |" * len(header) + "\n" + "".join(map(line, body))
+    return line(lines[0]) + "|" + " --- |" * len(lines[0]) + "\n" + "".join(map(line, lines[1:]))

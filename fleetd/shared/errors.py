@@ -51,3 +51,7 @@ class DiskFull(Exception):
     def __init__(self, reason: str, needed: int = 0) -> None:
         super().__init__(reason)
         self.needed = needed  # bytes
+
+
+class BadOutput(Exception):
+    """The cell ended well, and what it wrote is not a result."""

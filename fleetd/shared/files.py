@@ -30,6 +30,16 @@ def fsync_tree(top: Path) -> None:
         fsync(Path(folder))
 
 
+def walk_files(top: Path) -> list[str]:
+    """Files and links, by their paths under `top`."""
+    return [
+        path.relative_to(top).as_posix()
+        for folder, folders, files in os.walk(top)
+        for path in (Path(folder, name) for name in (*files, *folders))
+        if path.is_symlink() or not path.is_dir()
+    ]
+
+
 def write_atomically(path: Path, data: bytes, mode: int = 0o666, *, replace: bool = True) -> None:
     """With `replace` off, the first of several writers wins."""
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")

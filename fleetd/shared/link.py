@@ -9,6 +9,7 @@ from typing import IO, Protocol, TypeVar
 
 from fleetd.shared.cards import Card
 from fleetd.shared.offers import Address
+from fleetd.shared.saved import Saved
 
 T = TypeVar("T")
 Sums = dict[str, Counter[str]]  # for each step, the SHA-256 of each of its files
@@ -47,6 +48,7 @@ class Report:
     by_the_clock: bool = False  # only such a report has what follows
     progress: tuple[str, str, str] | None = None  # a step, the end of its $FLEETD_PROGRESS, and the end of its log
     gpu_use: float | None = None  # from 0 to 1, over the pod's cards
+    saving: bool = False  # that step's $FLEETD_CHECKPOINT is not empty
 
     @property
     def ended(self) -> list[str]:
@@ -107,6 +109,15 @@ class Link(Protocol):
 
     async def fetch(self, steps: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
         """Give `unpack` a tar stream of the steps' folders. The sums are the pod's own."""
+
+    async def saved(self, step: str) -> dict[str, Saved]:
+        """What the step's $FLEETD_CHECKPOINT holds."""
+
+    async def fetch_saved(self, step: str, names: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
+        """As `fetch`, with these files in the place of the step's outputs."""
+
+    async def restore(self, step: str, folder: Path) -> None:
+        """Fill the step's $FLEETD_CHECKPOINT, unless it is staged already."""
 
     async def read_log(self, step: str, offset: int) -> bytes:
         """Up to a MiB. A negative offset counts from the end."""

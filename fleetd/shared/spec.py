@@ -1,10 +1,25 @@
 """What a run is asked to do, once the grid, the flags and the config are merged."""
 
+import hashlib
+import json
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from fleetd.shared.keys import KEY_VARIABLES
+
+HARNESSES = ("lm-eval", "inspect")
+_CANONICAL = json.JSONEncoder(sort_keys=True)
+
+
+def fingerprint(value: object) -> str:
+    return hashlib.sha256(_CANONICAL.encode(value).encode()).hexdigest()[:16]
+
+
+def filled_values(params: Mapping[str, str]) -> dict[str, str]:
+    """What tells a cell from others. An empty value is no value, so a field added for one model changes no other."""
+    return {name: value for name, value in params.items() if value}
 
 
 class Frozen(BaseModel):
@@ -106,6 +121,21 @@ class RunSpec(Frozen):
     affinity: tuple[str, ...] = ()  # the names of the values that a group's cells share
     finish_within: float | None = None
     variants: tuple[Variant, ...] = ()  # none without `overrides`
+    metrics: tuple[str, ...] = ()  # patterns, or one of HARNESSES
+    verify: str | None = None
+    grid_folder: str = ""
+    inputs: dict[str, dict[str, str]] = {}  # for each value from a glob, the digests of the files that it stands for
+    setup_files: str = ""  # a digest of the files that `setup` may use
+    partial: bool = False  # `--limit` left some of the grid's cells out
+
+    def recipe_for(self, params: Mapping[str, str]) -> Recipe:
+        own = {path: digest for value in params.values() for path, digest in self.inputs.get(value, {}).items()}
+        return self.recipe.model_copy(update={"files": self.recipe.files | own}) if own else self.recipe
+
+    @property
+    def setup_id(self) -> str:
+        """An image that holds this id has had `setup` run in it."""
+        return fingerprint([self.recipe.setup, self.recipe.env, self.setup_files])
 
     @property
     def specs(self) -> list["RunSpec"]:
@@ -140,7 +170,7 @@ class Credentials(Frozen):
 
     key: str | None = Field(default=None, repr=False)
     secrets: dict[str, str] = Field(default={}, repr=False)
-    environ: dict[str, str] = Field(default={}, repr=False)  # only for local pods
+    environ: dict[str, str] = Field(default={}, repr=False)  # only for local pods and `verify`
     ssh_agent: str | None = None
     provider: ProviderSettings | None = None  # so that the key is of use without the database
 

@@ -1,7 +1,7 @@
 """Queries. Rows stay in one session; whoever changes them commits before the next await."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ from sqlalchemy import Row, update
 from sqlalchemy.exc import DBAPIError
 from sqlmodel import Session, SQLModel, col, func, select
 
-from fleetd.shared.spec import CellSpec
+from fleetd.shared.spec import CellSpec, Result
 from fleetd.shared.states import OPEN_ATTEMPT, CellState, RunState
 from fleetd.store.schema import open_engine
 from fleetd.store.tables import Attempt, Cell, Event, Notice, Pod, Run, Sample
@@ -129,6 +129,12 @@ class Store:
         given_up = col(Cell.state).in_([CellState.FAILED, CellState.CANCELLED])
         change = update(Cell).where(col(Cell.run_id) == run_id, given_up)
         self._session.exec(change.values(state=CellState.QUEUED, failures=0, losses=0, failed_on=None, error=None))
+
+    def take_as_done(self, run_id: str, results: Mapping[str, Result]) -> None:
+        for key, cell_id in self._session.exec(select(Cell.key, Cell.id).where(Cell.run_id == run_id)).all():
+            if result := results.get(cell_id):
+                values = result.model_dump(exclude={"attempts", "cost"})
+                self._session.exec(update(Cell).where(col(Cell.key) == key).values(state=CellState.DONE, **values))
 
     def pod(self, name: str) -> Pod | None:
         return self._session.get(Pod, name)

@@ -45,7 +45,7 @@ class Cell(SQLModel, table=True):
     folder: str | None = None  # of the last attempt that was fetched, relative to the results folder
     seconds: float | None = None
     cost: float = 0
-    gpu: str = ""  # this and the pod are those of its result
+    gpu: str = ""  # of its result, or else of its last failure
     pod: str = ""
     metrics: dict[str, Any] = Field(default_factory=dict, sa_type=JSON)
 

@@ -283,6 +283,9 @@ class SimLink:
 
         return await self._call(obey)
 
+    async def saved(self, step):
+        return {}
+
     async def fetch(self, steps, unpack):
         def pack(pod):
             archive, sums = io.BytesIO(), {step: Counter() for step in steps}

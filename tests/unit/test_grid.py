@@ -4,23 +4,10 @@ import tarfile
 import pytest
 
 from fleetd.grid.config import load_config
-from fleetd.grid.load import Flags, load_grid
 from fleetd.shared.errors import UserError
+from tests.unit.conftest import KEY
 
 BASE = "matrix: {n: [1, 2]}\nrun: 'true'\n"
-KEY = {"RUNPOD_API_KEY": "rpa_0123456789"}
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(text, environ=KEY, archive=None, **flags):
-        (tmp_path / "grid.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
-        config = load_config(tmp_path / "none.yaml")
-        return load_grid(
-            tmp_path / "grid.yaml", Flags(**flags), config, environ, archive or io.BytesIO(), tmp_path / "home"
-        )
-
-    return load
 
 
 def test_records_exclude_and_estimate(load):

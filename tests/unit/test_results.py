@@ -6,10 +6,10 @@ import tarfile
 
 import pytest
 
-from fleetd.results.outputs import BadOutput, read_outputs
-from fleetd.results.table import to_csv, to_markdown
+from fleetd.results.outputs import read_outputs
+from fleetd.results.table import tabulate, to_csv, to_markdown
 from fleetd.results.unpack import unpack
-from fleetd.shared.errors import BadCopy, DiskFull
+from fleetd.shared.errors import BadCopy, BadOutput, DiskFull
 from fleetd.shared.text import printable
 
 
@@ -88,9 +88,10 @@ def test_metrics_from_one_file_and_from_several(tmp_path):
 
 def test_text_stays_text_in_csv_and_markdown():
     row = {"id": "i", "params": {"state": "a|<b>"}, "state": "done", "metrics": {"m": -1.5, "t": "@SUM(A1)"}}
-    row |= {"seconds": 1, "cost": 0, "attempts": 1, "error": None}
-    assert to_csv([row]).splitlines() == [
-        "params.state,state,m,t,seconds,cost,attempts,id,error",
-        "a|<b>,done,-1.5,'@SUM(A1),1,0,1,i,",
+    row |= {"seconds": 1, "cost": 0, "attempts": 1, "error": None, "gpu": "A40"}
+    header, body = tabulate([row], ["m", "t"])
+    assert to_csv([header, *body]).splitlines() == [
+        "params.state,state,m,t,seconds,cost,attempts,id,error,gpu",
+        "a|<b>,done,-1.5,'@SUM(A1),1,0,1,i,,A40",
     ]
-    assert r"| a\|\<b\> |" in to_markdown([row])
+    assert r"| a\|\<b\> |" in to_markdown([header, *body])

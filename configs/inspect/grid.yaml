@@ -1,0 +1,12 @@
+# Inspect: a task's parameter as an axis. A log whose status is not "success" fails its cell.
+matrix:
+  model: [Qwen/Qwen3-1.7B, Qwen/Qwen3-4B]
+  digits: {from: 2, to: 8, factor: 2}
+files: [sums.py]
+setup: pip install --quiet inspect-ai transformers accelerate
+affinity: model
+prepare: hf download "$model"
+run: inspect eval sums.py --model "hf/$model" -T "digits=$digits" --log-dir "$FLEETD_OUT" --display plain
+metrics: inspect
+pods: {provider: runpod, min_vram: 24GB, max: 2}
+limits: {budget: 5}

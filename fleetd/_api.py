@@ -1,0 +1,151 @@
+"""The Python interface. Every command imports this file, so each function imports what it needs itself."""
+
+import os
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar
+
+if TYPE_CHECKING:
+    import pandas
+
+    from fleetd.cli.client import Fallback
+
+T = TypeVar("T")
+
+
+class Error(Exception):
+    """Bad input, a refusal, or a daemon that can't serve. The message says what to do."""
+
+
+class Row(TypedDict):
+    """One cell, as in `fleetd results --format json`."""
+
+    id: str
+    params: dict[str, str]
+    state: str
+    metrics: dict[str, str | int | float | bool | None]
+    dir: str | None
+    seconds: float | None
+    cost: float
+    attempts: int
+    error: str | None
+    gpu: str | None
+
+
+def _apart(work: Callable[[], T]) -> T:
+    """The work starts event loops of its own, so where one runs already, as in a notebook, it needs a thread."""
+    import asyncio
+    from concurrent.futures import ThreadPoolExecutor
+
+    from fleetd.cli.client import DaemonTrouble
+    from fleetd.shared.errors import UserError
+
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        in_loop = False
+    else:
+        in_loop = True
+    try:
+        if not in_loop:
+            return work()
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(work).result()
+    except (UserError, DaemonTrouble) as error:
+        raise Error(str(error)) from None
+
+
+def _call(verb: str, fallback: "Fallback" = "unless stopped", **arguments: Any) -> Any:
+    from fleetd.cli.runs import open_client
+
+    def call() -> Any:
+        with open_client(fallback) as client:
+            return client.call(verb, **arguments)
+
+    return _apart(call)
+
+
+class Run:
+    """A run of this home, by its id or its grid's name; with neither, the latest."""
+
+    def __init__(self, run: str | None = None) -> None:
+        self.id: str = _call("status", run=run)["run"]
+
+    def __repr__(self) -> str:
+        return f"fleetd.Run({self.id!r})"
+
+    def status(self) -> dict[str, Any]:
+        """As `fleetd status --json`."""
+        from fleetd.cli.terminal import public
+
+        return public(_call("status", run=self.id))
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Returns once the last pod is seen gone, however the run ended. After a TimeoutError the run goes on."""
+        began = time.monotonic()
+        while _call("follow", "start", run=self.id, after=None)["status"]["_live"]:
+            if timeout is not None and time.monotonic() - began >= timeout:
+                raise TimeoutError(f"run {self.id} is still going")
+        return self
+
+    def cancel(self) -> Self:
+        """Fetches what is finished, and returns once the last pod is seen gone."""
+        _call("cancel", "start", run=self.id)
+        return self.wait()
+
+    def rows(self) -> list[Row]:
+        """Every cell, failed ones too."""
+        rows: list[Row] = _call("results", run=self.id)
+        return rows
+
+    def dataframe(self) -> "pandas.DataFrame":
+        """The columns of results.csv. Axis values are text, as written."""
+        try:
+            import pandas
+        except ImportError:
+            raise Error("dataframe() needs pandas: `pip install pandas`. rows() does not.") from None
+        from fleetd.results.table import metric_names, tabulate
+
+        header, body = tabulate(rows := self.rows(), metric_names(rows))
+        return pandas.DataFrame(body, columns=header)
+
+
+def submit(
+    grid: str | os.PathLike[str] | Mapping[str, object],
+    *,
+    yes: bool = False,
+    provider: str | None = None,
+    max_pods: int | None = None,
+    budget: float | None = None,
+    limit: int | None = None,
+    rerun: bool = False,
+    keep_done: bool = False,
+) -> Run:
+    """Starts a grid file, or a dict with a grid file's keys, and returns at once. A paid run needs `yes=True`.
+
+    The other arguments are the flags of `fleetd submit`. A dict's paths are relative to the current folder.
+    """
+    from fleetd.cli.client import Client
+    from fleetd.cli.proposal import Choices
+    from fleetd.cli.submit import hand_in
+    from fleetd.grid.document import Document
+    from fleetd.grid.load import Flags, open_grid
+    from fleetd.shared.home import Home
+
+    for name, number in (("max_pods", max_pods), ("limit", limit), ("budget", budget)):
+        kinds = (int, float) if name == "budget" else int
+        if number is not None and not (isinstance(number, kinds) and 0 < number < 1e9):
+            raise Error(f"{name} must be a number above zero, not {number!r}")
+
+    def approve(question: str) -> None:
+        if not yes:
+            raise Error(f"{question} Pass yes=True to agree. Nothing was rented.")
+
+    def start() -> str:
+        document = Document(Path("grid.yaml"), grid) if isinstance(grid, Mapping) else open_grid(Path(grid))
+        choices = Choices(Flags(provider, max_pods, budget), limit, rerun, keep_done)
+        with Client(Home.locate(), "start") as client:
+            return str(hand_in(client, document, choices, approve)["run"])
+
+    return Run(_apart(start))

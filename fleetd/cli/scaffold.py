@@ -1,0 +1,71 @@
+"""`init` and `image`: the commands that write files into a project."""
+
+import json
+import os
+import shlex
+from importlib.resources import files
+from pathlib import Path
+
+from fleetd.cli.terminal import say, show
+from fleetd.grid.config import load_config
+from fleetd.grid.dockerfile import dockerfile
+from fleetd.grid.editor import json_schema
+from fleetd.grid.load import DEFAULT_IMAGES, Flags, load_grid, open_grid
+from fleetd.grid.schema import GridFile
+from fleetd.grid.selection import GENERATED
+from fleetd.shared.errors import UserError
+from fleetd.shared.files import write_atomically
+from fleetd.shared.home import Home
+
+
+def init(folder: Path) -> int:
+    starter = files("fleetd.cli").joinpath("starter")
+    texts = {
+        "grid.yaml": starter.joinpath("grid.yaml").read_text(),
+        "score.sh": starter.joinpath("score.sh").read_text(),
+    }
+    if taken := [name for name in texts if os.path.lexists(folder / name)]:
+        raise UserError(f"{folder / taken[0]} is there already. Give another folder, as in `fleetd init my-evals`.")
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in (texts | {"grid.schema.json": json.dumps(json_schema(), indent=2) + "\n"}).items():
+        write_atomically(folder / name, text.encode(), replace=False)
+    show(str(folder / "grid.yaml"))
+    say(f"It runs on this machine, at no cost: `fleetd submit {shlex.quote(str(folder / 'grid.yaml'))}`.")
+    return 0
+
+
+def image(path: Path, output: str | None, base: str | None) -> int:
+    home, document = Home.locate(), open_grid(path)
+    with Path(os.devnull).open("wb") as nowhere:
+        grid = load_grid(document, Flags(), load_config(home.config), os.environ, nowhere, home.path)
+    base = base or document.validate(GridFile).pods.image or DEFAULT_IMAGES["runpod"]
+    if len(base.split()) != 1:
+        raise UserError(f'"{base}" is not an image\'s name. Give one such as ubuntu:24.04.')
+    text = dockerfile(grid, base)
+    for note in document.notes:
+        say(f"Note: {note}")
+    if any(pool.setup_id != grid.spec.setup_id for pool in grid.spec.pools.values()):
+        say('Note: a pod whose override sets "env" runs setup all the same.')
+    if output == "-":
+        print(text, end="")
+        return 0
+    target = Path(output) if output else document.path.parent / "Dockerfile"
+    if target.exists() and target.stat().st_size and not target.read_bytes().startswith(GENERATED.encode()):
+        raise UserError(f"{target} is there already, and fleetd did not write it. Give another --output.")
+    write_atomically(target, text.encode())
+    show(str(target))
+    secrets = [word for name in grid.spec.secrets for word in ("--secret", f"id={name},env={name}")]
+    build = [
+        "docker",
+        "build",
+        "--platform",
+        "linux/amd64",
+        *secrets,
+        "-f",
+        str(target),
+        "-t",
+        "IMAGE",
+        str(document.path.parent),
+    ]
+    say(f"Build it, push it, and name it under pods.image:\n  {shlex.join(build)}\n  docker push IMAGE")
+    return 0

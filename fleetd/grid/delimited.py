@@ -1,0 +1,140 @@
+"""Finds the table in a CSV or TSV file, whatever a spreadsheet put around it."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from fleetd.shared.errors import UserError
+from fleetd.shared.text import VARIABLE, count, variable_name
+
+Line = tuple[int, list[str]]
+
+_SEPARATORS = ",;\t|"
+_SAMPLE = 200
+_MOST_TITLES = 10
+_SEPARATOR_LINE = re.compile(r'\A"?sep=(.)"?[,;\t]*$', re.MULTILINE | re.IGNORECASE)
+_DECIMAL_COMMA = re.compile(r"[+-]?[0-9][0-9. \xa0]*,[0-9]+([eE][+-]?[0-9]+)?")
+_GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([, \xa0\u202f'][0-9]{3})+(\.[0-9]+)?")
+
+
+class _Layout(NamedTuple):
+    """In the order in which layouts are compared."""
+
+    used: int  # columns that the commands name
+    sound: bool  # every column has a name that can be a variable
+    even: float  # the part of the rows that are as wide as the header
+    columns: int
+    first: bool  # the separator is the one that the file's suffix promises
+    separator: str
+    titles: int
+
+
+def _lines(path: Path, text: str, separator: str, *, strict: bool = False) -> Iterator[Line]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict)
+    number = 1
+    try:
+        for fields in reader:
+            if any(field.strip() for field in fields):
+                yield number, fields
+            number = reader.line_num + 1
+    except csv.Error as error:
+        raise UserError(f'{path}:{number}: {error}. Close each quote, and write one inside a value as ""') from None
+
+
+def _named(fields: list[str]) -> list[str]:
+    return [variable_name(field.strip()) for field in fields if field.strip()]
+
+
+def _layout(path: Path, text: str, separator: str, used: Collection[str]) -> _Layout:
+    lines = list(islice(_lines(path, text[: 2**17], separator), _SAMPLE))
+    rows = [_named(fields) for _, fields in lines]
+    width = max(Counter(map(len, rows)).items(), key=lambda pair: pair[::-1], default=(0,))[0]
+    titles = 0
+    while titles < min(_MOST_TITLES, len(rows) - 2) and not any(name in used for name in rows[titles]):
+        names, apart = rows[titles], lines[titles + 1][0] > lines[titles][0] + 1
+        prose = not all(map(VARIABLE.fullmatch, names))
+        header_below = any(name in used for row in rows[titles + 1 : _MOST_TITLES] for name in row)
+        if not ((len(names) == 1 < width) or (prose and (header_below or (apart and len(names) != width)))):
+            break
+        titles += 1
+    names, body = (rows[titles], lines[titles:]) if rows else ([], [])
+    even = sum(len(fields) == len(body[0][1]) for _, fields in body) / max(1, len(body))
+    first = separator == ("\t" if path.suffix.lower() == ".tsv" else ",")
+    sound = all(map(VARIABLE.fullmatch, names))
+    return _Layout(sum(name in used for name in names), sound, even, len(names), first, separator, titles)
+
+
+def read_table(path: Path, text: str, used: Collection[str], notes: list[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row with its line. `used` are the variables that the commands name, which point to the header."""
+    separators = _SEPARATORS
+    if told := _SEPARATOR_LINE.match(text):
+        separators, text = told[1], text[told.end() :]
+    layouts = [_layout(path, text, separator, used) for separator in separators]
+    layout = max(layouts)
+    if not layout.sound:
+        # So that the message names the one column at fault, not the whole line.
+        layout = max(layouts, key=lambda each: (each.used, each.even * each.columns, each.first))
+    # A space between a closing quote and the separator is harmless, and the strict reader would refuse it.
+    padded = re.search(f'" +([{re.escape(layout.separator)}]|$)', text, re.MULTILINE) and text.count('"') % 2 == 0
+    lines = _lines(path, text, layout.separator, strict=not padded)
+    titles = list(islice(lines, layout.titles))
+    if not (head := next(lines, None)):
+        return
+    if titles:
+        notes.append(f"{path}:{head[0]}: this line names the columns; what is above it is taken as a title")
+    header = _header(path, head)
+    tidy = _Tidy(path, text, layout.separator, notes)
+    for number, fields in lines:
+        values = [tidy(number, field) for field in fields]
+        _check_row(path, number, header, values)
+        yield number, {name: value for name, value in zip(header, values, strict=False) if name}
+
+
+def _header(path: Path, head: Line) -> list[str]:
+    number, header = head[0], [field.strip() for field in head[1]]
+    while not header[-1]:
+        header.pop()
+    for name, times in Counter(filter(None, header)).items():
+        if times > 1:
+            raise UserError(f'{path}:{number}: two columns are called "{name}"; rename one')
+        if not VARIABLE.fullmatch(variable_name(name)):
+            raise UserError(
+                f'{path}:{number}: "{name}" can\'t name a column. The first line must name them, '
+                "with letters, digits, _ . and - alone, starting with a letter"
+            )
+    return header
+
+
+def _check_row(path: Path, number: int, header: list[str], values: list[str]) -> None:
+    if len(values) < len(header) or any(values[len(header) :]):
+        advice = "quote a value that holds the separator" if len(values) > len(header) else "fill it or remove it"
+        raise UserError(f"{path}:{number}: {count(len(values), 'value')} for {count(len(header), 'column')}; {advice}")
+    if "" in header and (column := next((i + 1 for i, name in enumerate(header) if values[i] and not name), None)):
+        raise UserError(f"{path}:{number}: column {column} has a value and no name; name the column, or remove it")
+    if values[: len(header)] == header:
+        raise UserError(f"{path}:{number}: the header is here again; remove this line")
+
+
+class _Tidy:
+    """Makes a field its value. What stands in quotes is meant as it is."""
+
+    def __init__(self, path: Path, text: str, separator: str, notes: list[str]) -> None:
+        self._path, self._separator, self._notes, self._noted = path, separator, notes, False
+        self._quoted = {field.replace('""', '"') for field in re.findall(r'"((?:[^"]|"")*+)"', text)}
+
+    def __call__(self, number: int, field: str) -> str:
+        value = field if field in self._quoted else field.strip()
+        if self._separator != "," and value not in self._quoted and _DECIMAL_COMMA.fullmatch(value):
+            raise UserError(
+                f'{self._path}:{number}: "{value}" may have a decimal comma. '
+                "Write it with a point, or put it in double quotes if the comma is meant"
+            )
+        if not self._noted and (_GROUPED.fullmatch(value) or _DECIMAL_COMMA.fullmatch(value)):
+            self._noted = True
+            self._notes.append(f'{self._path}:{number}: "{value}" arrives as written, which is not a plain number')
+        return value

@@ -1,0 +1,61 @@
+"""Which of the shipped files count toward a cell's id, and toward an image's."""
+
+import os
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+from pathlib import PurePosixPath
+
+from fleetd.grid.axes import Sources
+from fleetd.grid.commands import Commands
+from fleetd.grid.document import Document
+from fleetd.shared.spec import RunSpec, filled_values, fingerprint
+
+Digests = dict[str, str]
+
+
+def split(document: Document, packed: Digests, sources: Sources) -> tuple[Digests, dict[str, Digests]]:
+    """Those of every cell, and for each value from a glob its own. So one more value changes no other cell."""
+    common: Digests = {}
+    inputs: dict[str, Digests] = {}
+    values = {os.path.normpath(value): value for value in sources.matches}
+    lists = sources.files | ({document.path.resolve()} if document.on_disk else set())
+    names = {path.name for path in lists} | {document.path.name}
+    for name, digest in packed.items():
+        path = PurePosixPath(name)
+        if path.name in names and (document.folder / name).resolve() in lists:
+            continue
+        owners = [values[part] for part in map(str, (path, *path.parents)) if part in values] if values else []
+        for value in owners:
+            inputs.setdefault(value, {})[name] = digest
+        if not owners:
+            common[name] = digest
+    for value, place in sources.matches.items():
+        if value not in inputs and not value.startswith("/"):
+            document.note(place, f'"{value}" is not shipped, so pods get only its name; add it to "files"')
+            break
+    return common, inputs
+
+
+def namer(spec: RunSpec) -> Callable[[Mapping[str, str]], str]:
+    # Unset fields are left out, so that a field added later changes no stored cell's id.
+    salt = fingerprint(spec.recipe.model_dump(exclude_defaults=True))
+    own = {value: fingerprint(files) for value, files in spec.inputs.items()}
+
+    def name(params: Mapping[str, str]) -> str:
+        inputs = sorted(own[value] for value in params.values() if value in own) if own else ()
+        return fingerprint([salt, filled_values(params), *inputs])
+
+    return name
+
+
+def of_setup(commands: Commands, files: Digests) -> str:
+    """`setup` may read any file, but one that only a later command names is taken to be that command's."""
+    if not (setup := commands.get(("setup",))):
+        return ""
+    later = {word for script in commands.values() if script is not setup for word in script.words}
+
+    def counts(name: str) -> bool:
+        paths = [name, *map(str, PurePosixPath(name).parents)]
+        return name not in later or any(fnmatchcase(path, word) for word in setup.words for path in paths)
+
+    return fingerprint({name: digest for name, digest in files.items() if counts(name)})

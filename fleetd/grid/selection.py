@@ -1,0 +1,131 @@
+"""Finds the files that `files` names, and warns of those that should not leave this machine."""
+
+import glob
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from pathspec import GitIgnoreSpec
+
+from fleetd.grid.document import Document
+from fleetd.shared.files import RESULTS_LOCK, expand_home
+from fleetd.shared.text import some, suggestion
+
+Rules = tuple[tuple[Path, GitIgnoreSpec], ...]  # the outermost folder's first
+
+GENERATED = "# Written by `fleetd image`."
+_CACHES = frozenset(
+    {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints", ".mypy_cache", ".pytest_cache", ".ruff_cache"}
+)
+_PRIVATE_NAME = re.compile(
+    r"\.env(\.(?!example|sample|template).+)?|.+\.(env|pem|key|p12|pfx|ppk)|id_(rsa|dsa|ecdsa|ed25519)"
+    r"|\.netrc|\.pypirc|\.git-credentials|credentials(\.json)?"
+)
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY-----")
+_KEY_BYTES = range(100, 2**14)
+_LARGE_BYTES = 10**9
+
+
+def select(document: Document, entries: list[str], skip: Collection[Path]) -> dict[str, Path]:
+    """Each file by its path on the pod. `skip` and any results folder are left out of folders."""
+    base = document.folder
+    walker = _Walker([folder for folder in skip if not base.is_relative_to(folder)])
+    chosen: dict[str, Path] = {}
+    for index, entry in enumerate(entries):
+        place = ("files", index)
+        if not Path(os.path.normpath(base / expand_home(entry))).is_relative_to(base):
+            raise document.error(
+                place,
+                f'files: "{entry}" is outside the grid file\'s folder; move it in, or link to it from there',
+            )
+        matches = [entry] if (base / entry).exists() else glob.glob(entry, root_dir=base, recursive=True)  # noqa: PTH207
+        if not matches:
+            advice = suggestion(entry, (path.name for path in base.iterdir()))
+            raise document.error(
+                place, f'files: "{entry}" does not exist{advice or "; paths are relative to the grid file"}'
+            )
+        try:
+            for match in matches:
+                for path in walker.named(Path(os.path.normpath(base / match)), base):
+                    chosen[path.relative_to(base).as_posix()] = path
+        except OSError as error:
+            raise document.error(place, f"files: can't read {error.filename}: {error.strerror}") from error
+    held = {str(folder) for name in chosen for folder in Path(name).parents} | chosen.keys()
+    if ignored := sorted({path.relative_to(base).as_posix() for path in walker.ignored} - held):
+        document.note(("files",), f'.gitignore leaves out {some(ignored)}. To ship one, name it in "files"')
+    _warn(document, chosen)
+    return dict(sorted(chosen.items()))
+
+
+def _warn(document: Document, chosen: dict[str, Path]) -> None:
+    sizes = {name: path.stat().st_size for name, path in chosen.items()}
+    private = [
+        name
+        for name, path in chosen.items()
+        if _PRIVATE_NAME.fullmatch(path.name) or (sizes[name] in _KEY_BYTES and _PRIVATE_KEY.search(path.read_bytes()))
+    ]
+    if private:
+        advice = 'Leave it out, and name variables under "secrets"'
+        document.note(("files",), f"warning: {some(private)} may hold secrets, and would go to each pod. {advice}")
+    if (total := sum(sizes.values())) >= _LARGE_BYTES:
+        largest = some(sorted(sizes, key=sizes.__getitem__, reverse=True)[:1])
+        advice = 'Each pod bills while it waits for them; download large files in "setup" or "prepare"'
+        document.note(("files",), f"warning: {total / 1e9:.1f} GB would be shipped, most in {largest}. {advice}")
+
+
+def _lines_of(folder: Path) -> list[str]:
+    file = folder / ".gitignore"
+    return file.read_text("utf-8-sig", errors="replace").splitlines() if file.is_file() else []
+
+
+def _spec(lines: list[str], sparing: str = "") -> GitIgnoreSpec:
+    """Less the lines that git would pass over, and those that match `sparing`."""
+    kept = []
+    for line in lines:
+        try:
+            if not GitIgnoreSpec.from_lines([line]).match_file(sparing) or not sparing:
+                kept.append(line)
+        except (ValueError, re.error):
+            continue
+    return GitIgnoreSpec.from_lines(kept)
+
+
+def _is_generated(path: Path) -> bool:
+    if not path.name.startswith("Dockerfile"):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(GENERATED)) == GENERATED.encode()
+
+
+class _Walker:
+    def __init__(self, skip: Collection[Path]) -> None:
+        self._skip = skip
+        self.ignored: list[Path] = []
+
+    def named(self, path: Path, base: Path) -> Iterator[Path]:
+        """What the user names is shipped even if git ignores it."""
+        top = next((folder for folder in (base, *base.parents) if (folder / ".git").exists()), base)
+        outer = [folder for folder in reversed(path.parents) if folder.is_relative_to(top)] if path.is_dir() else []
+        rules = tuple((folder, _spec(_lines_of(folder), f"{path.relative_to(folder)}/")) for folder in outer)
+        return self._walk(path, rules, ())
+
+    def _walk(self, path: Path, rules: Rules, above: tuple[Path, ...]) -> Iterator[Path]:
+        real = path.resolve() if path.exists() else None
+        if real is None or real in above or _CACHES & {path.name, path.parent.name}:
+            return
+        if any(real.is_relative_to(skipped) for skipped in self._skip):
+            return
+        folder = path.is_dir()
+        if above and ((path / RESULTS_LOCK).exists() if folder else path.is_file() and _is_generated(path)):
+            return
+        verdicts = (spec.check_file(f"{path.relative_to(top)}{'/' * folder}").include for top, spec in reversed(rules))
+        ignored = next((verdict for verdict in verdicts if verdict is not None), False)
+        if above and ignored:
+            self.ignored.append(path)
+        elif folder:
+            rules += ((path, _spec(lines)),) if (lines := _lines_of(path)) else ()
+            for child in path.iterdir():
+                yield from self._walk(child, rules, (*above, real))
+        elif path.is_file():
+            yield path

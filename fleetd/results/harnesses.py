@@ -1,0 +1,139 @@
+"""Reads the scores that lm-evaluation-harness and Inspect write."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fleetd.shared.errors import BadOutput
+from fleetd.shared.text import printable
+
+if sys.version_info >= (3, 14):
+    import zipfile
+
+    from compression.zstd import ZstdError
+else:
+    from backports.zstd import ZstdError, zipfile
+
+Scores = dict[str, Any]
+
+MAX_JSON_BYTES = 128 * 2**20  # a larger file is kept and checksummed, but not read into memory
+
+
+@contextmanager
+def _reading(path: Path, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RuntimeError,
+        EOFError,
+        ZstdError,
+        zipfile.BadZipFile,
+    ) as error:
+        raise BadOutput(printable(f'"{path.name}" is not a whole {what} ({type(error).__name__}: {error})')) from None
+
+
+def _load(path: Path) -> Any:
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise ValueError(f"it is over {MAX_JSON_BYTES // 2**20} MiB")
+    return json.loads(path.read_bytes())
+
+
+def _by_task(found: dict[tuple[str, str], Scores]) -> Scores:
+    """`found` is by model and task. Either goes in front of a name only where there are several."""
+    models, tasks = ({key[part] for key in found} for part in (0, 1))
+    return {
+        ".".join([model] * (len(models) > 1) + [task] * (len(tasks) > 1) + [name]): value
+        for (model, task), scores in found.items()
+        for name, value in scores.items()
+    }
+
+
+def lm_eval(out: Path) -> Scores:
+    runs = []
+    for path in sorted(out.rglob("*.json")):
+        # With a file as --output_path, the name is the user's own.
+        if path.name.startswith("results") or b'"results"' in _start_of(path):
+            with _reading(path, "lm-eval result"):
+                if isinstance(data := _load(path), dict) and isinstance(data.get("results"), dict):
+                    runs.append((float(data.get("date") or 0), path, data))
+    found: dict[tuple[str, str], Scores] = {}
+    for _, path, data in sorted(runs, key=lambda run: run[:2]):
+        with _reading(path, "lm-eval result"):
+            for task, fields in data["results"].items():
+                scores = {key.removesuffix(",none"): value for key, value in fields.items() if "," in key}
+                if scores:
+                    samples = (data.get("n-samples") or {}).get(task, {}).get("effective")
+                    scores = {name: None if value == "N/A" else value for name, value in scores.items()}
+                    found[str(data.get("model_name")), task] = scores | ({"samples": samples} if samples else {})
+    if not found:
+        raise BadOutput('lm-eval saved no scores; give it --output_path "$FLEETD_OUT"')
+    return _by_task(found)
+
+
+def _start_of(path: Path) -> bytes:
+    if not path.is_file():
+        return b""
+    with path.open("rb") as file:
+        return file.read(64)
+
+
+def _header(path: Path) -> Any:
+    if path.suffix == ".json":
+        return _load(path)
+    with zipfile.ZipFile(path) as archive:
+        # The header is written last.
+        name = "header.json" if "header.json" in archive.namelist() else "_journal/start.json"
+        with archive.open(name) as file:
+            return {"status": "started"} | json.loads(file.read(MAX_JSON_BYTES))
+
+
+def is_inspect_log(path: Path) -> bool:
+    return path.suffix == ".eval" and _start_of(path).startswith(b"PK")
+
+
+def inspect_logs(paths: list[Path]) -> Scores:
+    """Of a task that was tried again, as by `eval-set`, the last try counts."""
+    latest: dict[str, tuple[str, Path, Any]] = {}
+    for path in paths:
+        with _reading(path, "Inspect log"):
+            if isinstance(log := _header(path), dict) and {"eval", "status"} <= log.keys():
+                entry, key = (str(log["eval"]["created"]), path, log), str(log["eval"]["task_id"])
+                latest[key] = max(
+                    entry, latest.get(key, entry), key=lambda each: (each[0], each[2]["status"] == "success")
+                )
+    if not latest:
+        raise BadOutput('Inspect saved no log; give it --log-dir "$FLEETD_OUT"')
+    found: dict[tuple[str, str], Scores] = {}
+    for _, path, log in sorted(latest.values(), key=lambda entry: entry[:2]):
+        with _reading(path, "Inspect log"):
+            model, task = str(log["eval"]["model"]), str(log["eval"]["task"])
+            if log["status"] != "success":
+                message = str((log.get("error") or {}).get("message") or "it did not finish")
+                raise BadOutput(
+                    printable(f'Inspect\'s log of {task} has the status "{log["status"]}": {message[:300]}')
+                )
+            # One task may be run with several sets of arguments.
+            again = sum(key == (model, task) or key[1].startswith(f"{task}#") for key in found)
+            found[model, f"{task}#{again + 1}" if again else task] = _inspect_scores(log.get("results") or {})
+    return _by_task(found)
+
+
+def inspect(out: Path) -> Scores:
+    return inspect_logs([path for suffix in ("eval", "json") for path in out.rglob(f"*.{suffix}") if path.is_file()])
+
+
+def _inspect_scores(results: dict[str, Any]) -> Scores:
+    entries, scores = results.get("scores") or [], Scores()
+    labels = [[entry.get(key) or "" for key in ("scorer", "name", "reducer")] for entry in entries]
+    varies = [len(set(column)) > 1 for column in zip(*labels, strict=True)]
+    for entry, label in zip(entries, labels, strict=True):
+        prefix = dict.fromkeys(part for part, needed in zip(label, varies, strict=True) if needed and part)
+        scores |= {".".join([*prefix, name]): metric["value"] for name, metric in entry["metrics"].items()}
+    return scores | {"samples": results.get("completed_samples")}

@@ -1,0 +1,169 @@
+"""`--where`, `--metric`, `--mean-over` and `--pivot`. A cell that is not done stays in sight as a hole."""
+
+import operator
+import re
+from collections.abc import Callable, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from fleetd.results.table import Lines, Row, as_text, axis_names, headings, metric_names
+from fleetd.shared.errors import UserError
+from fleetd.shared.text import some, suggestion, variable_name
+
+_CONDITION = re.compile(r"\s*(.+?)\s*(!=|<=|>=|==|=|<|>)\s*(.*)", re.DOTALL)
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_FIELDS = ("state", "seconds", "cost", "attempts", "gpu", "id")
+_MEAN_FIELDS = ("state", "n", "cells", "seconds", "cost")
+
+
+def _find(flag: str, word: str, names: Sequence[str]) -> str:
+    if found := next(
+        (name for name in (word, *names) if name in names and variable_name(name) == variable_name(word)), ""
+    ):
+        return found
+    raise UserError(
+        f'{flag}: there is no "{word}"' + (suggestion(word, names) or f"; there is {some(names, 20) or 'none'}")
+    )
+
+
+def _number(value: Any) -> float | None:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _getter(rows: Sequence[Row], word: str) -> Callable[[Row], Any]:
+    axes, metrics = axis_names(rows), metric_names(rows)
+    first, middle = headings(axes, metrics, _FIELDS[:4])
+    name = _find("--where", word, [*first, *middle, *_FIELDS])
+    if name in first:
+        return lambda row: row["params"].get(axes[first.index(name)], "")
+    if name in middle:
+        return lambda row: row["metrics"].get(metrics[middle.index(name)])
+    return lambda row: row[name]
+
+
+def where(rows: Sequence[Row], conditions: Sequence[str]) -> list[Row]:
+    """All must hold, but of several `=` on one name any will do."""
+    tests: dict[object, list[Callable[[Row], bool]]] = {}
+    for condition in conditions:
+        if not (match := _CONDITION.fullmatch(condition)):
+            raise UserError(f'--where: "{condition}" is not a condition such as model=gpt2 or "acc>0.5"')
+        word, sign, text = match.groups()
+        key = word if sign in ("=", "==") else object()
+        tests.setdefault(key, []).append(_test(_getter(rows, word), condition, sign, text))
+    return [row for row in rows if all(any(test(row) for test in either) for either in tests.values())]
+
+
+def _test(get: Callable[[Row], Any], condition: str, sign: str, text: str) -> Callable[[Row], bool]:
+    bound = _number(text)
+    if sign in _ORDERS:
+        if bound is None:
+            raise UserError(f'--where: in "{condition}", {sign} needs a number')
+        return lambda row: (value := _number(get(row))) is not None and _ORDERS[sign](value, bound)
+    # An axis is compared as it is written, and a metric as a number.
+    return lambda row: (as_text(get(row)) == text or (bound is not None and get(row) == bound)) != (sign == "!=")
+
+
+def only_metrics(rows: Sequence[Row], words: Sequence[str], among: Sequence[Row]) -> list[Row]:
+    names = [_find("--metric", word, metric_names(among)) for word in words]
+    return [
+        {**row, "metrics": {name: row["metrics"][name] for name in names if name in row["metrics"]}} for row in rows
+    ]
+
+
+def _with_its_fields(flag: str, rows: Sequence[Row], word: str) -> list[str]:
+    """The axis, then the other fields of its record. A record's own name stands for its first field."""
+    axes = axis_names(rows)
+    fields = [axis for axis in axes if axis.startswith(f"{word}_") and word not in axes]
+    name = fields[0] if fields else _find(flag, word, axes)
+    kinds, prefix = len({row["params"].get(name) for row in rows}), name.rpartition("_")[0] or name
+    along = [
+        axis
+        for axis in axes
+        if axis.startswith(f"{prefix}_")
+        and kinds == len({(row["params"].get(name), row["params"].get(axis)) for row in rows})
+    ]
+    return list(dict.fromkeys([name, *fields, *along]))
+
+
+def _grouped(rows: Sequence[Row], without: Sequence[str]) -> list[tuple[dict[str, str], list[Row]]]:
+    axes = [axis for axis in axis_names(rows) if axis not in without]
+    groups: dict[tuple[str, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row["params"].get(axis, "") for axis in axes), []).append(row)
+    return [(dict(zip(axes, values, strict=True)), group) for values, group in groups.items()]
+
+
+def mean_over(rows: Sequence[Row], words: Sequence[str]) -> list[Row]:
+    """The spread is the sample's standard deviation."""
+    over = [name for word in words for name in _with_its_fields("--mean-over", rows, word)]
+    means: list[Row] = []
+    for params, group in _grouped(rows, over):
+        done, metrics = [row for row in group if row["state"] == "done"], dict[str, Any]()
+        for name in metric_names(done):
+            values = [row["metrics"].get(name) for row in done]
+            numbers = [
+                number for value in values if not isinstance(value, str) and (number := _number(value)) is not None
+            ]
+            if numbers:
+                metrics |= {name: fmean(numbers), f"{name}.std": stdev(numbers) if len(numbers) > 1 else None}
+                metrics |= {f"{name}.n": len(numbers)} if len(numbers) < len(done) else {}
+        state = "done" if len(done) == len(group) else "partial" if done else group[0]["state"]
+        totals = {key: round(sum(row[key] or 0 for row in group), 6) for key in ("seconds", "cost")}
+        means.append(
+            {"params": params, "state": state, "n": len(done), "cells": len(group), "metrics": metrics, **totals}
+        )
+    return means
+
+
+def mean_lines(means: Sequence[Row]) -> Lines:
+    axes, metrics = axis_names(means), metric_names(means)
+    first, middle = headings(axes, metrics, _MEAN_FIELDS)
+    body = [
+        [
+            *row["params"].values(),
+            *map(row.get, _MEAN_FIELDS[:3]),
+            *map(row["metrics"].get, metrics),
+            row["seconds"],
+            row["cost"],
+        ]
+        for row in means
+    ]
+    return [[*first, *_MEAN_FIELDS[:3], *middle, *_MEAN_FIELDS[3:]], *body]
+
+
+def pivot(rows: Sequence[Row], word: str) -> list[Row]:
+    """One column for each of the axis's values, or for each value and metric where there are several."""
+    across = _with_its_fields("--pivot", rows, word)
+    distinct = len({tuple(map(row["params"].get, across)) for row in rows})
+    shown = across[:1] if len({row["params"].get(across[0]) for row in rows}) == distinct else across
+
+    def label(row: Row) -> str:
+        return " ".join(row["params"].get(axis, "") for axis in shown).strip() or '""'
+
+    rows = [{**row, "metrics": row["metrics"] | ({"n": row["n"]} if "n" in row else {})} for row in rows]
+    names, columns = metric_names(rows), dict[str, dict[str, None]]()
+    for row in rows:
+        columns.setdefault(label(row), {}).update(dict.fromkeys(row["metrics"]))
+    wide: list[Row] = []
+    for params, group in _grouped(rows, across):
+        cells = {label(row): row for row in group}
+        metrics = {
+            f"{value}.{name}" if len(names) > 1 else value: cells[value]["metrics"].get(name)
+            if value in cells
+            else None
+            for value, own in columns.items()
+            for name in own or names or [""]
+        }
+        missing = {value: row["state"] for value, row in cells.items() if row["state"] != "done"}
+        wide.append({"params": params, "metrics": metrics, "missing": missing})
+    return wide
+
+
+def pivot_lines(wide: Sequence[Row]) -> Lines:
+    first, middle = headings(axis_names(wide), metric_names(wide), ["missing"])
+    holes = ["; ".join(f"{value}: {state}" for value, state in row["missing"].items()) for row in wide]
+    body = [[*row["params"].values(), *row["metrics"].values(), hole] for row, hole in zip(wide, holes, strict=True)]
+    return [[*first, *middle, "missing"], *body]
