@@ -19,6 +19,8 @@ _SAMPLE = 200
 _MOST_TITLES = 10
 _SEPARATOR_LINE = re.compile(r'\A"?sep=(.)"?[,;\t]*$', re.MULTILINE | re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9][0-9. \xa0]*,[0-9]+([eE][+-]?[0-9]+)?")
+_TOTALS = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
+_UNIT = re.compile(r"|-+|\([^\d,]*\)")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([, \xa0\u202f'][0-9]{3})+(\.[0-9]+)?")
 
 
@@ -116,6 +118,10 @@ def _check_row(path: Path, number: int, header: list[str], values: list[str]) ->
         raise UserError(f"{path}:{number}: {count(len(values), 'value')} for {count(len(header), 'column')}; {advice}")
     if "" in header and (column := next((i + 1 for i, name in enumerate(header) if values[i] and not name), None)):
         raise UserError(f"{path}:{number}: column {column} has a value and no name; name the column, or remove it")
+    if not all(values[: len(header)]) and _TOTALS.fullmatch(next(filter(None, values), "")):
+        raise UserError(f"{path}:{number}: this looks like a row of totals, not a cell; remove it")
+    if len(header) > 1 and any(values) and all(_UNIT.fullmatch(value) for value in values):
+        raise UserError(f"{path}:{number}: this looks like a row of units or a rule, not a cell; remove it")
     if values[: len(header)] == header:
         raise UserError(f"{path}:{number}: the header is here again; remove this line")
 

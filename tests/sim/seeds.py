@@ -128,7 +128,8 @@ def _check_progress(history, mishaps):
     """Keeping every promise by doing nothing does not count."""
     faults = history.faults
     easy = not (faults.never_boots or faults.bad_host or faults.pod_loss or faults.pod_restart)
-    easy &= all(kind == "good" for _, kind in history.cells.values()) and history.spec.budget > 20 * history.ledger
+    needed = max(history.ledger, sum(seconds for seconds, _ in history.cells.values()) * PRICE / 3600)
+    easy &= all(kind == "good" for _, kind in history.cells.values()) and history.spec.budget > 20 * needed
     if easy and not any(mishap == "cancel" for _, mishap, _ in mishaps):
         require(history.state == "done", f"a grid that could finish ended as {history.state}")
     # Only the provider's bill, which may be missing or late, can tell what a pod cost that nobody could see.

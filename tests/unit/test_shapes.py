@@ -126,6 +126,8 @@ def test_a_guess_at_the_encoding_is_said(load):
         ("model,lr\na,1\nb,2\na,1", r"rows:4: a duplicate of the cell on line 2"),
         ("model,lr\na,b,1\nc,2", r"rows:2: 3 values for 2 columns"),
         ("model,lr\na,1\nTotal: 1 run", r"rows:3: 1 value for 2 columns"),
+        ("model,lr,n\na,1,2\nTotal,,2", r"rows:3: this looks like a row of totals"),
+        ("model,lr\n,(per step)\na,1", r"rows:2: this looks like a row of units"),
         ("model,lr,lr\na,1,2", r'rows:1: two columns are called "lr"'),
         ("model,learning rate\na,1", r'rows:1: "learning rate" can.t name a column'),
         (",model,lr\n0,a,1", r"rows:2: column 1 has a value and no name"),
