@@ -52,7 +52,7 @@ def _apart(work: Callable[[], T]) -> T:
             return work()
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(work).result()
-    except (UserError, DaemonTrouble) as error:
+    except (UserError, DaemonTrouble, OSError) as error:
         raise Error(str(error)) from None
 
 
@@ -70,7 +70,7 @@ class Run:
     """A run of this home, by its id or its grid's name; with neither, the latest."""
 
     def __init__(self, run: str | None = None) -> None:
-        self.id: str = _call("status", run=run)["run"]
+        self.id: str = _call("status", run=None if run is None else str(run))["run"]
 
     def __repr__(self) -> str:
         return f"fleetd.Run({self.id!r})"
@@ -131,6 +131,7 @@ def submit(
     from fleetd.cli.submit import hand_in
     from fleetd.grid.document import Document
     from fleetd.grid.load import Flags, open_grid
+    from fleetd.shared.files import expand_home
     from fleetd.shared.home import Home
 
     for name, number in (("max_pods", max_pods), ("limit", limit), ("budget", budget)):
@@ -143,7 +144,9 @@ def submit(
             raise Error(f"{question} Pass yes=True to agree. Nothing was rented.")
 
     def start() -> str:
-        document = Document(Path("grid.yaml"), grid) if isinstance(grid, Mapping) else open_grid(Path(grid))
+        document = (
+            Document(Path("grid.yaml"), grid) if isinstance(grid, Mapping) else open_grid(expand_home(os.fspath(grid)))
+        )
         choices = Choices(Flags(provider, max_pods, budget), limit, rerun, keep_done)
         with Client(Home.locate(), "start") as client:
             return str(hand_in(client, document, choices, approve)["run"])

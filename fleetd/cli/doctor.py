@@ -44,7 +44,8 @@ class _Findings:
 async def _check_stock(findings: _Findings, settings: ProviderSettings, provider: Provider) -> None:
     offers = [offer for offer in await provider.offers(Needs()) if offer.in_stock]
     if settings.paid and offers:
-        text = f"{count(len(offers), 'GPU type')} in stock, from {dollars(offers[0].price)}/h ({offers[0].label})"
+        kinds = count(len({offer.label for offer in offers}), "GPU type")
+        text = f"{kinds} in stock, from {dollars(offers[0].price)}/h ({offers[0].label})"
     else:
         text = ", ".join(f"{offer.slots} {offer.label} on {offer.location}" for offer in offers)
     findings.add("ok" if offers else "warn", f"{settings.name} stock", text or "none just now; a run would wait")
@@ -90,7 +91,7 @@ def _drill(findings: _Findings, home: Home, settings: ProviderSettings, *, yes: 
             if not (offer := next((offer for offer in proposal.offers[0] if offer.in_stock), None)):
                 raise UserError(f"{settings.name} has nothing in stock for the live check. Try again later.")
             budget = round(offer.rate * _DRILL_HOURS, 2) or 0.01
-            proposal.spec = proposal.spec.model_copy(update={"drill": True, "budget": budget})
+            proposal.spec = proposal.spec.model_copy(update={"drill": settings.can.stops_itself, "budget": budget})
             question = f"Rent one {offer.label} at {dollars(offer.rate)}/h, for {dollars(budget)} at most?"
             confirm(question, yes=yes, refusal="nothing was rented")
             reply = send(client, proposal)
@@ -105,7 +106,9 @@ def _drill(findings: _Findings, home: Home, settings: ProviderSettings, *, yes: 
         "a pod booted and passed its checks" if "working" in kinds else status["reason"],
     )
     findings.check(fetched, "live fetch", "a result was verified here" if fetched else "no result came back")
-    if parked or ended_itself:
+    if not settings.can.stops_itself:
+        findings.add("warn", "live self-stop", f"a {settings.name} pod can't; keep this machine awake during a run")
+    elif parked or ended_itself:
         findings.add("ok", "live self-stop", f"the pod {'parked' if parked else 'terminated'} itself")
     else:
         findings.add(
@@ -138,7 +141,7 @@ async def _check_notifications(findings: _Findings, config: Config) -> None:
 def doctor(provider: str | None, *, live: bool, notify: bool, yes: bool) -> int:
     home, findings = Home.locate(), _Findings()
     config = load_config(home.config)
-    chosen = [config.provider(provider)] if provider else list(config.providers.values())
+    chosen = [config.provider(provider)] if provider else config.worth_asking(os.environ)
     findings.add("ok", "config", str(home.config) if home.config.exists() else "none, so the defaults apply")
     for subject, folder in (("disk, home", home.path), ("disk, here", Path.cwd())):
         free = shutil.disk_usage(folder).free / 1e9

@@ -164,7 +164,9 @@ def _setup_words(status: Json) -> str:
 
 def closing_words(status: Json, other_rates: list[float]) -> str:
     if status["_paid"]:
-        words, clear = f"Cost: {dollars(status['spend'])}. {status['provider']} lists no pod of this run", ":"
+        names = status["provider"].split(",")
+        who = f"{' and '.join(names)} {'list' if names[1:] else 'lists'}"
+        words, clear = f"Cost: {dollars(status['spend'])}. {who} no pod of this run", ":"
     else:
         words, clear = f"Cost: {dollars(0)}. No pod of this run is left", ", and"
     if other_rates:

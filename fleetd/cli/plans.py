@@ -7,6 +7,8 @@ from fleetd.cli.proposal import Proposal
 from fleetd.cli.terminal import Json, columns
 from fleetd.planner.model import BOOT_GUESS
 from fleetd.planner.preview import Option, Preview
+from fleetd.shared.offers import Offer
+from fleetd.shared.spec import RunSpec
 from fleetd.shared.text import count, dollars, duration
 
 _OFFERS_SHOWN = 4
@@ -26,7 +28,7 @@ def _guesses(proposal: Proposal, preview: Preview) -> list[str]:
             guesses.append(f"{count(missing, 'cell')} with none are taken to be like the others")
     else:
         return ['with no "estimate" and no earlier result, time and cost are not known until cells have run']
-    if spec.provider.paid:
+    if spec.paid:
         guesses.append(f"a pod is taken to boot and set up in {duration(BOOT_GUESS[True])}, and to be in stock")
     if spec.recipe.prepare or spec.recipe.service:
         guesses.append("the time that prepare and the service take to start is left out")
@@ -51,7 +53,7 @@ def as_json(proposal: Proposal) -> Json:
     pods = preview.chosen().pods
     return {
         "name": spec.name,
-        "provider": spec.provider.name,
+        "provider": spec.provider_names,
         "results": spec.results,
         "cells": [
             {"id": cell.id, "params": cell.params, "estimate_seconds": seconds, "done": cell.result is not None}
@@ -60,7 +62,7 @@ def as_json(proposal: Proposal) -> Json:
         "slices": [[cells[row].id for row in rows] for rows in preview.slices(max(1, pods))],
         "offers": [shop.offer_json(offer) for offers in proposal.offers.values() for offer in offers],
         "pods": pods,
-        "fleets": [_fleet_json(option, priced=bool(proposal.offers)) for option in preview.options()],
+        "fleets": [_fleet_json(option, priced=any(proposal.offers.values())) for option in preview.options()],
         "guesses": _guesses(proposal, preview) if pods else [],
         "notes": proposal.notes,
     }
@@ -78,19 +80,30 @@ def as_text(proposal: Proposal) -> str:
         chosen = preview.chosen()
         lines = [*_fleet_lines(proposal), *_option_lines(proposal, preview, chosen), *_verdict_lines(proposal, chosen)]
         lines.append(f"Guessed: {'; '.join(_guesses(proposal, preview))}")
-        if spec.provider.paid:
-            lines += [
-                f"While this machine is away, an idle pod stops itself after {duration(spec.lease)}. One that never",
-                f"started, or that {spec.provider.name} does not let stop itself, bills until fleetd is back.",
-            ]
+        lines += _warnings(spec)
     lines += [f"Results: {spec.results}", *(f"Note: {note}" for note in proposal.notes)]
     return "\n  ".join([head, *"\n".join(lines).split("\n")])
 
 
+def _warnings(spec: RunSpec) -> list[str]:
+    lines = []
+    if guarded := " or ".join(each.name for each in spec.providers if each.can.stops_itself):
+        lines += [
+            f"While this machine is away, an idle pod stops itself after {duration(spec.lease)}. One that never",
+            f"started, or that {guarded} does not let stop itself, bills until fleetd is back.",
+        ]
+    for provider in (each for each in spec.providers if each.paid and not each.can.stops_itself):
+        lines += [
+            f"Warning: a {provider.name} pod can't stop itself. If this machine sleeps or goes offline, it bills on,",
+            "past the budget, until fleetd is back.",
+        ]
+    return lines
+
+
 def _fleet_lines(proposal: Proposal) -> list[str]:
     spec, most = proposal.spec, min(proposal.spec.max_pods, len(proposal.todo))
-    line = f"Up to {count(most, 'pod')} on {spec.provider.name}"
-    if not spec.provider.paid:
+    line = f"Up to {count(most, 'pod')} on {spec.provider_names}"
+    if not spec.paid:
         kinds = dict.fromkeys(offer.label for offers in proposal.offers.values() for offer in offers)
         return [f"{line} ({', '.join(kinds)}), at {dollars(0)}/h"]
     line += ", one canary first" * bool(spec.canary and most > 1)
@@ -99,17 +112,21 @@ def _fleet_lines(proposal: Proposal) -> list[str]:
     for pool, offers in proposal.offers.items():
         if len(proposal.offers) > 1:
             lines.append(f"For {count(sum(pool_of[cell.variant] == pool for cell in proposal.todo), 'cell')}:")
-        rows = [
-            [each.label, f"{each.vram:.0f} GB", f"{dollars(each.price)}/h", f"{dollars(each.disk_price)}/h", each.stock]
-            for each in sorted(offers, key=lambda offer: not offer.in_stock)[:_OFFERS_SHOWN]
-        ]
-        lines.append(columns(["OFFER", "MEMORY", "PRICE", "DISK", "STOCK"], rows, "  "))
+        best = {(each.provider, each.label, each.spot): each for each in reversed(offers)}
+        shown = sorted(best.values(), key=lambda offer: (not offer.in_stock, offer.price))
+        rows = [_offer_row(offer, spec) for offer in shown[: _OFFERS_SHOWN + len(spec.other_providers)]]
+        lines += [columns(["OFFER", "MEMORY", "PRICE", "DISK", "STOCK"], rows, "  ")] * bool(rows)
     return lines
+
+
+def _offer_row(offer: Offer, spec: RunSpec) -> list[str]:
+    label = f"{'spot ' * offer.spot}{offer.label}" + f" on {offer.provider}" * bool(spec.other_providers)
+    return [label, f"{offer.vram:.0f} GB", f"{dollars(offer.price)}/h", f"{dollars(offer.disk_price)}/h", offer.stock]
 
 
 def _option_lines(proposal: Proposal, preview: Preview, chosen: Option) -> list[str]:
     spec, options = proposal.spec, preview.options()
-    priced = spec.provider.paid and bool(proposal.offers)
+    priced = spec.paid and any(proposal.offers.values())
     if not chosen.ahead:
         return [f"That is up to {dollars(options[-1].rate)}/h in all"] if priced else []
     rows = []

@@ -2,24 +2,29 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
+import anyio
+
 from fleetd.cli import shop
-from fleetd.grid.config import load_config, provider_key
+from fleetd.daemon.depot import Depot
+from fleetd.grid.config import has_key, load_config, provider_key
 from fleetd.grid.document import Document
 from fleetd.grid.load import Flags, Grid, gather_credentials, load_grid
 from fleetd.results.folder import CHECKPOINTS, ResultsFolder
 from fleetd.results.reuse import Reuse
 from fleetd.shared.cards import is_named
-from fleetd.shared.errors import DiskFull, UserError
+from fleetd.shared.errors import BucketDown, DiskFull, Unavailable, UserError
 from fleetd.shared.home import Home
 from fleetd.shared.offers import Offer
-from fleetd.shared.spec import CellSpec, Credentials, Past, RunSpec, Submission
+from fleetd.shared.spec import CellSpec, Credentials, Past, ProviderSettings, RunSpec, Submission
 from fleetd.shared.text import count
+
+_DEFAULT_PAID_PODS = 4
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,11 @@ class Proposal:
         self.history: list[Past] = []
         self.notes = list(grid.document.notes)
         self.credentials = Credentials()
-        self._planned_at = time.time()
+        self._planned_at, self._all_heard = time.time(), True
         with self._needed():
             self.credentials = gather_credentials(self.spec, os.environ, grid.document)
         with self._needed():
-            if self.spec.provider.paid and not self.spec.budget:
+            if self.spec.paid and not self.spec.budget:
                 raise grid.document.error(
                     ("limits",), 'a paid run needs a budget in dollars: add "limits: {budget: 20}", or pass --budget'
                 )
@@ -87,19 +92,41 @@ class Proposal:
             reuse = Reuse(folder, spec, self.credentials, acting=acting)
             self.cells, self.history = reuse.apply(self.cells, keep_done=choices.keep_done, rerun=choices.rerun)
         self.notes += reuse.notes
-        if saved := sum(folder.checkpoint(cell.id, cell.params).is_dir() for cell in self._with_checkpoints()):
-            then = "start over, without" if choices.rerun else "go on from"
-            self.notes.append(f"{count(saved, 'cell')} will {then} a checkpoint")
-        if not spec.provider.paid or os.environ.get(spec.provider.key_variable or "", "").strip():
-            pool_of, pools, key = spec.pool_of, spec.pools, provider_key(spec.provider, os.environ)
-            shelves = {
-                pool: self._shop(pools[pool], key) for pool in sorted({pool_of[cell.variant] for cell in self.todo})
+        self._note_checkpoints(folder, rerun=choices.rerun)
+        pool_of, pools = spec.pool_of, spec.pools
+        if any(has_key(provider, os.environ) for provider in spec.providers):
+            self.offers = {
+                pool: self._shop(pools[pool]) for pool in sorted({pool_of[cell.variant] for cell in self.todo})
             }
-            self.offers = {pool: shelf.offers for pool, shelf in shelves.items()}
-            self.notes += dict.fromkeys(note for shelf in shelves.values() for note in shelf.notes)
-            if not spec.provider.paid:
-                self._fit_to_slots(all_heard=not any(shelf.notes for shelf in shelves.values()))
-        self.spec = self.spec.model_copy(update={"max_pods": self.spec.max_pods or 1})
+        self._size_fleet()
+        self.notes = list(dict.fromkeys(self.notes))
+        if self._strict and self.todo and self.credentials.bucket:
+            self._in_bucket(lambda depot: depot.prove(self._home.id))
+
+    def _note_checkpoints(self, folder: ResultsFolder, *, rerun: bool) -> None:
+        there = {path.name for path in folder.path.glob(f"{CHECKPOINTS}/*")}
+        labels = {name.rpartition("-")[0] for name in there}
+        names = [folder.checkpoint(cell.id, cell.params).name for cell in self._with_checkpoints()]
+        if saved := sum(name in there for name in names):
+            self.notes.append(
+                f"{count(saved, 'cell')} will {'start over, without' if rerun else 'go on from'} a checkpoint"
+            )
+        if stale := sum(name not in there and name.rpartition("-")[0] in labels for name in names):
+            self.notes.append(f"{count(stale, 'cell')} will start over: the grid has changed since its checkpoint")
+
+    def _in_bucket(self, work: Callable[[Depot], Awaitable[None]]) -> None:
+        async def call(depot: Depot) -> None:
+            try:
+                await work(depot)
+            finally:
+                await depot.bucket.close()
+
+        assert self.credentials.bucket
+        try:
+            anyio.run(call, Depot(self.credentials.bucket))
+        except BucketDown as error:
+            advice = "Check its name, AWS_REGION, AWS_ENDPOINT_URL, and that the keys may list, get, put and delete"
+            raise self.grid.document.error(("bucket",), f"{error}. {advice}") from None
 
     def _with_checkpoints(self) -> list[CellSpec]:
         return self.todo if Path(self.spec.results, CHECKPOINTS).is_dir() else []
@@ -108,32 +135,62 @@ class Proposal:
         with held(folder := ResultsFolder(Path(self.spec.results)), wanted=True) as ours:
             for cell in self._with_checkpoints() if ours else ():
                 folder.drop_checkpoint(cell.id, cell.params)
+            if self.credentials.bucket and (ours or not folder.path.is_dir()):
+                self._in_bucket(lambda depot: depot.drop_checkpoints({cell.id for cell in self.todo}))
 
-    def _shop(self, spec: RunSpec, key: str | None) -> shop.Shelf:
-        shelf = shop.look(self._home, spec.provider, key, spec.needs)
-        if not shelf.offers:
-            culprit, message = shop.why_nothing(self._home, spec.provider, key, spec.needs)
-            overridden = getattr(spec.needs, culprit, None) != getattr(self.spec.needs, culprit, None)
-            raise self.grid.document.error(("overrides",) if overridden else ("pods", culprit), message)
-        for name in spec.needs.gpu:
-            if not any(is_named(name, offer.gpu, offer.alias) for offer in shelf.offers):
-                self.notes.append(f'{spec.provider.name} has no "{name}" that meets the needs under "pods"')
-        if spec.provider.paid and not any(offer.in_stock for offer in shelf.offers):
-            self.notes.append(
-                f"no {shelf.offers[0].label} or other that would do is in stock; the run waits, at no cost"
-            )
-        return shelf
+    def _shelves(self, spec: RunSpec) -> dict[ProviderSettings, shop.Shelf]:
+        """Of those that answer. One that is down is only a note while another is up; a bad key is an error."""
+        shelves, errors = {}, []
+        for provider in (each for each in spec.providers if has_key(each, os.environ)):
+            key = provider_key(provider, os.environ)
+            try:
+                shelves[provider] = shop.look(self._home, provider, key, spec.needs, alone=not spec.other_providers)
+            except UserError as error:
+                if not isinstance(error.__cause__, Unavailable):
+                    raise
+                errors.append(error)
+        if not shelves:
+            raise errors[0]
+        notes = [
+            *(f"{error.__cause__}; the run asks again" for error in errors),
+            *(n for each in shelves.values() for n in each.notes),
+        ]
+        self._all_heard &= not notes
+        self.notes += notes
+        return shelves
 
-    def _fit_to_slots(self, *, all_heard: bool) -> None:
-        slots: dict[str, int] = {}
-        offers = [offer for found in self.offers.values() for offer in found]
-        for offer in offers:
-            slots[offer.key] = max(slots.get(offer.key, 0), offer.slots or 0)
-        most, total = self.spec.max_pods, sum(slots.values())
+    def _shop(self, spec: RunSpec) -> list[Offer]:
+        shelves, needs = self._shelves(spec), spec.needs
+        offers = sorted((offer for shelf in shelves.values() for offer in shelf.offers), key=lambda offer: offer.price)
+        # A marketplace lists only what it has just now.
+        later = [name for shelf in shelves.values() for name in shelf.catalogue]
+        known = [name for name in needs.gpu if any(is_named(name, f"{each} 40GB 80GB") for each in later)]
+        if not offers and len(shelves) == len(spec.providers) and not (known or (later and not needs.gpu)):
+            reasons = [shop.why_nothing(self._home, each, provider_key(each, os.environ), needs) for each in shelves]
+            culprit = reasons[0][0]
+            overridden = getattr(needs, culprit, None) != getattr(self.spec.needs, culprit, None)
+            place = ("overrides",) if overridden else ("pods", culprit)
+            raise self.grid.document.error(place, ". ".join(message for _, message in reasons))
+        for name in needs.gpu:
+            if not any(offer.is_called(name) for offer in offers):
+                self.notes.append(f'{spec.provider_names} has no "{name}" that meets the needs under "pods"')
+        if spec.paid and not any(offer.in_stock for offer in offers):
+            kind = f"{offers[0].label} or other" if offers else "pod"
+            self.notes.append(f"no {kind} that would do is in stock; the run waits, at no cost")
+        return offers
+
+    def _size_fleet(self) -> None:
+        spec, slots = self.spec, dict[object, int]()
+        free = [offer for found in self.offers.values() for offer in found if not offer.paid]
+        for offer in free:
+            slots[offer.id] = max(slots.get(offer.id, 0), offer.slots or 0)
+        most, total, paid = spec.max_pods, sum(slots.values()), None
+        if spec.paid and not most:
+            most, paid = total + _DEFAULT_PAID_PODS, _DEFAULT_PAID_PODS
         # A host that is silent now may join later.
-        if all_heard and not any(offer.elastic for offer in offers):
+        elif not spec.paid and self._all_heard and not any(offer.elastic for offer in free):
             most = min(most, total)
-        self.spec = self.spec.model_copy(update={"max_pods": most or total})
+        self.spec = spec.model_copy(update={"max_pods": most or total or 1, "max_paid": paid})
 
     def submission(self) -> Submission:
         return Submission(
@@ -155,6 +212,8 @@ def propose(home: Home, document: Document, choices: Choices, *, strict: bool) -
         archive.flush()
         if choices.limit and choices.limit < len(grid.cells):
             shortest = {cell.id for cell in sorted(grid.cells, key=lambda cell: cell.estimate or 0)[: choices.limit]}
-            spec = grid.spec.model_copy(update={"partial": True})
+            done = {row["id"] for row in ResultsFolder(Path(grid.spec.results)).stored_rows() if row["state"] == "done"}
+            carried = tuple(cell.id for cell in grid.cells if cell.id in done and cell.id not in shortest)
+            spec = grid.spec.model_copy(update={"carried": carried})
             grid = replace(grid, spec=spec, cells=[cell for cell in grid.cells if cell.id in shortest])
         yield Proposal(home, grid, archive.name, strict=strict)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from fleetd.cli.client import Client, DaemonTrouble
 from fleetd.cli.terminal import Json, columns, confirm, say, show, show_json
-from fleetd.grid.config import load_config, provider_key
+from fleetd.grid.config import has_key, load_config, provider_key
 from fleetd.shared.errors import UserError
 from fleetd.shared.home import Home
 from fleetd.shared.text import count, dollars, duration
@@ -20,14 +20,14 @@ class _Providers:
         self._problems: list[str] = []
         accounts = []
         try:
-            providers = load_config(client.home.config).providers
+            providers = load_config(client.home.config).worth_asking(os.environ)
         except UserError as error:
             # Live runs have their own settings and keys saved.
             if not any(client.home.folder("credentials").iterdir()):
                 raise
-            providers, self._problems = {}, [f"{error}\nOnly the providers of live runs were asked."]
-        for settings in providers.values():
-            if settings.key_variable and not os.environ.get(settings.key_variable, "").strip():
+            providers, self._problems = [], [f"{error}\nOnly the providers of live runs were asked."]
+        for settings in providers:
+            if settings.key_variable and not has_key(settings, os.environ):
                 self._keyless[settings.name] = settings.key_variable
             else:
                 accounts.append(

@@ -10,12 +10,13 @@ from fleetd.cli.terminal import say, show
 from fleetd.grid.config import load_config
 from fleetd.grid.dockerfile import dockerfile
 from fleetd.grid.editor import json_schema
-from fleetd.grid.load import DEFAULT_IMAGES, Flags, load_grid, open_grid
+from fleetd.grid.load import Flags, load_grid, open_grid
 from fleetd.grid.schema import GridFile
 from fleetd.grid.selection import GENERATED
 from fleetd.shared.errors import UserError
 from fleetd.shared.files import write_atomically
 from fleetd.shared.home import Home
+from fleetd.shared.kinds import DEFAULT_IMAGE
 
 
 def init(folder: Path) -> int:
@@ -38,7 +39,7 @@ def image(path: Path, output: str | None, base: str | None) -> int:
     home, document = Home.locate(), open_grid(path)
     with Path(os.devnull).open("wb") as nowhere:
         grid = load_grid(document, Flags(), load_config(home.config), os.environ, nowhere, home.path)
-    base = base or document.validate(GridFile).pods.image or DEFAULT_IMAGES["runpod"]
+    base = base or document.validate(GridFile).pods.image or DEFAULT_IMAGE
     if len(base.split()) != 1:
         raise UserError(f'"{base}" is not an image\'s name. Give one such as ubuntu:24.04.')
     text = dockerfile(grid, base)

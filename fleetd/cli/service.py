@@ -100,7 +100,9 @@ def stop(*, yes: bool) -> int:
         for pod in run["pods"]["each"] if run in billing else ():
             say(f"  {pod['name']}  {pod['state']}  {dollars(pod['rate'])}/h")
     # A run's key is kept until its last pod is gone.
-    unknown = {run for run, kept in Vault(home).everything().items() if kept.key} - {run["run"] for run in live}
+    unknown = {
+        run for run, kept in Vault(home).everything().items() if any(key for _, key in kept.accounts) or kept.key
+    } - {run["run"] for run in live}
     if unknown:
         say(f"Pods of run {', '.join(sorted(unknown))} may be billing; `fleetd pods` asks the provider.")
     if (billing or unknown) and isinstance(holder, int):

@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import anyio
@@ -11,7 +12,6 @@ import anyio
 from fleetd.cli.terminal import columns, say, show, show_json
 from fleetd.daemon.world import open_provider
 from fleetd.grid.config import load_config, provider_key
-from fleetd.shared.cards import is_named
 from fleetd.shared.errors import ProviderError, Unavailable, UserError
 from fleetd.shared.home import Home
 from fleetd.shared.offers import Offer
@@ -28,17 +28,19 @@ _LARGE_GB = 160  # above this, pods of up to eight cards are looked at
 class Shelf:
     offers: list[Offer]
     notes: list[str]
+    catalogue: Sequence[str] = ()
 
 
-async def _look(home: Home, settings: ProviderSettings, key: str | None, needs: Needs) -> Shelf:
+async def _look(home: Home, settings: ProviderSettings, key: str | None, needs: Needs, patience: float) -> Shelf:
     provider, pauses, began, told = (open_provider(home, settings, key), Backoff(0.5, 4), time.monotonic(), False)
     try:
         while True:
             try:
-                return Shelf(await provider.offers(needs), list(provider.notes))
+                offers = [replace(offer, provider=settings.name) for offer in await provider.offers(needs)]
+                return Shelf(offers, list(provider.notes), provider.catalogue)
             except Unavailable as error:
                 pause = max(pauses.next(), provider.pace)
-                if not settings.paid or time.monotonic() + pause - began > _PATIENCE_SECONDS + min(provider.pace, 60):
+                if not settings.paid or time.monotonic() + pause - began > patience + min(provider.pace, 4 * patience):
                     raise
                 if not told:
                     told = True
@@ -50,15 +52,17 @@ async def _look(home: Home, settings: ProviderSettings, key: str | None, needs: 
         await provider.close()
 
 
-def look(home: Home, settings: ProviderSettings, key: str | None, needs: Needs) -> Shelf:
-    return anyio.run(_look, home, settings, key, needs)
+def look(home: Home, settings: ProviderSettings, key: str | None, needs: Needs, *, alone: bool = True) -> Shelf:
+    """One that is not `alone` is not waited for."""
+    return anyio.run(_look, home, settings, key, needs, _PATIENCE_SECONDS * alone)
 
 
 def why_nothing(home: Home, settings: ProviderSettings, key: str | None, needs: Needs) -> tuple[str, str]:
     """The key under `pods` that rules out every offer, and what to do about it."""
-    everything = look(home, settings, key, Needs(visible_gpus=needs.visible_gpus)).offers
-    labels = list(dict.fromkeys(offer.label for offer in everything))
-    if needs.gpu and not any(is_named(name, offer.gpu, offer.alias) for name in needs.gpu for offer in everything):
+    shelf = look(home, settings, key, Needs(visible_gpus=needs.visible_gpus))
+    everything = shelf.offers
+    labels = list(dict.fromkeys([*(offer.label for offer in everything), *shelf.catalogue]))
+    if needs.gpu and not any(offer.is_called(name) for name in needs.gpu for offer in everything):
         advice = suggestion(needs.gpu[0], labels) or f"; it has {', '.join(labels[:12]) or 'nothing'}"
         return "gpu", f'{settings.name} has no GPU called "{needs.gpu[0]}"{advice}'
     if needs.max_price and (dearer := look(home, settings, key, needs.model_copy(update={"max_price": None})).offers):
@@ -79,6 +83,8 @@ def offer_json(offer: Offer) -> dict[str, Any]:
         "stock": offer.stock,
         "host": offer.location or None,
         "slots": offer.slots,
+        "provider": offer.provider,
+        "spot": offer.spot,
     }
 
 
@@ -95,17 +101,21 @@ def memory_for(parameters: float, precision: str) -> float:
 
 def _ranked(offers: list[Offer]) -> list[Offer]:
     """The fewest cards of each kind that would do; those in stock first, and the cheapest of those first."""
-    fewest = {(offer.gpu, offer.location): offer for offer in sorted(offers, key=lambda offer: -offer.gpus)}
+    worst_first = sorted(offers, key=lambda offer: (-offer.gpus, -offer.price))
+    fewest = {
+        (each.provider, each.gpu, each.vram / max(1, each.gpus), each.slots and each.location): each
+        for each in worst_first
+    }
     return sorted(fewest.values(), key=lambda offer: (not offer.in_stock, offer.price, offer.gpus))
 
 
 def gpus(provider: str | None, count: int | None, min_vram: float | None, as_json: bool) -> int:
     home = Home.locate()
     config = load_config(home.config)
-    chosen = [config.provider(provider)] if provider else list(config.providers.values())
+    chosen = [config.provider(provider)] if provider else config.worth_asking(os.environ)
     most = count or (1 if not min_vram else 4 if min_vram <= _LARGE_GB else 8)
     needs = Needs(min_gpus=count if count != 1 else None, max_gpus=most, min_vram=min_vram)
-    found: list[tuple[str, Offer]] = []
+    found: list[Offer] = []
     failed = False
     for settings in chosen:
         try:
@@ -116,17 +126,17 @@ def gpus(provider: str | None, count: int | None, min_vram: float | None, as_jso
             say(f"{settings.name}: {str(error).removesuffix(' Nothing was rented.')}")
             failed |= error.__cause__ is not None
             continue
-        found += [(settings.name, offer) for offer in _ranked(shelf.offers)]
+        found += shelf.offers
         for note in shelf.notes:
             say(note)
     if as_json:
-        show_json([{"provider": name, **offer_json(offer)} for name, offer in found])
+        show_json(list(map(offer_json, _ranked(found))))
     else:
-        show(columns(["PROVIDER", "GPU", "MEMORY", "PRICE", "STOCK"], [_row(name, offer) for name, offer in found]))
+        show(columns(["PROVIDER", "GPU", "MEMORY", "PRICE", "STOCK"], list(map(_row, _ranked(found)))))
     return 2 * failed
 
 
-def _row(provider: str, offer: Offer) -> list[str]:
+def _row(offer: Offer) -> list[str]:
     stock = offer.stock if offer.slots is None else f"{offer.slots} on {offer.location}"
     price = f"{dollars(offer.price)}/h" if offer.price else "free"
-    return [provider, offer.label, f"{offer.vram:.0f} GB" if offer.vram else "", price, stock]
+    return [offer.provider, offer.label, f"{offer.vram:.0f} GB" if offer.vram else "", price, stock]

@@ -29,7 +29,7 @@ def _file_option(name: str, path: str) -> list[str]:
 def _options(home: Home, address: Address, pinned: str) -> list[str]:
     options = ["-p", str(address.port)] if address.port else []
     options += ["-l", address.user] if address.user else []
-    if address.host_key:
+    if address.host_key or address.first_use:
         options += ["-F", "none", *_file_option("IdentityFile", str(home.ssh_key)), "-o", "IdentitiesOnly=yes"]
         return [*options, *_file_option("UserKnownHostsFile", pinned), "-o", "StrictHostKeyChecking=yes"]
     for name, path in (("IdentityFile", address.identity_file), ("UserKnownHostsFile", address.known_hosts)):
@@ -48,13 +48,15 @@ def enter(home: Home, target: Json, words: list[str]) -> int:
     """One word is shell text. Several are a command and its arguments, which stay as they are."""
     address = Address(**target["address"])
     text = words[0] if len(words) == 1 else shlex.join(words)
-    shell = ["sh", "-c", _ENTER, "sh", address.folder, *(["-c", text] if words else [])]
+    shell = ["sh", "-c", _ENTER, "sh", "." if address.enter else address.folder, *(["-c", text] if words else [])]
     if target["kind"] == "local":
         return _call(shell)
     if not shutil.which("ssh"):
         raise UserError("this needs the `ssh` command. Install OpenSSH's client.")
+    if address.first_use and not home.known_host_key(address):
+        raise UserError(f"{target['name']} has not answered on SSH yet. Try again when it is ready.")
     terminal = "-t" if interactive() and sys.stdout.isatty() else "-T"
     with NamedTemporaryFile("w", dir=home.path, prefix="known-host-") as pinned:
-        print("*", address.host_key, file=pinned, flush=True)
+        print("*", home.known_host_key(address), file=pinned, flush=True)
         options = [terminal, "-a", "-o", "LogLevel=ERROR", *_options(home, address, pinned.name)]
-        return _call(["ssh", *options, "--", address.host, shlex.join(shell)])
+        return _call(["ssh", *options, "--", address.host, f"{address.enter or ''} {shlex.join(shell)}"])

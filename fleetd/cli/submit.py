@@ -41,7 +41,7 @@ def hand_in(client: Client, document: Document, choices: Choices, approve: Calla
         if not (reply := _attach(client, proposal)):
             proposal.work_out(choices)
             say(plans.as_text(proposal))
-            if proposal.todo and proposal.spec.provider.paid:
+            if proposal.todo and proposal.spec.paid:
                 approve(f"Rent pods, and spend up to {dollars(proposal.spec.budget or 0)}?")
             if choices.rerun:
                 proposal.drop_checkpoints()
@@ -57,7 +57,10 @@ def _attach(client: Client, proposal: Proposal) -> Json | None:
     if not any(client.home.folder("credentials").iterdir()):
         return None
     reply: Json | None = client.call(
-        "attach", results=proposal.spec.results, digest=proposal.grid.digest, key=proposal.credentials.key
+        "attach",
+        results=proposal.spec.results,
+        digest=proposal.grid.digest,
+        credentials=proposal.credentials.model_dump(),
     )
     return reply
 
@@ -92,15 +95,15 @@ def retry(run: str | None, budget: float | None, *, yes: bool, detach: bool) -> 
         if not left:
             say(f"Every cell of run {status['run']} is done, so there is nothing to retry.")
             return 0
-        if spec.provider.paid and (budget or spec.budget or 0) <= status["spend"]:
+        if spec.paid and (budget or spec.budget or 0) <= status["spend"]:
             raise UserError(f"run {status['run']} has spent {dollars(status['spend'])}. Give a higher --budget.")
         credentials = gather_credentials(spec, os.environ)
         kept = {} if status["_live"] else _passing_now(client, status["run"], spec, credentials)
         left -= len(kept)
-        if spec.provider.paid and not status["_live"] and not yes and interactive() and left:
+        if spec.paid and not status["_live"] and not yes and interactive() and left:
             room = dollars((budget or spec.budget or 0) - status["spend"])
             confirm(f"Run {count(left, 'cell')} again, for up to {room} more?", yes=False, refusal="nothing was rented")
-        elif spec.provider.paid and budget and budget > (spec.budget or 0):
+        elif spec.paid and budget and budget > (spec.budget or 0):
             confirm(f"Raise the budget to {dollars(budget)}?", yes=yes, refusal="nothing was rented")
         reply = client.call("retry", run=status["run"], credentials=credentials.model_dump(), budget=budget, kept=kept)
         raised = f" The budget is now {dollars(budget)}." if budget else ""

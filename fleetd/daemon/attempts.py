@@ -158,8 +158,8 @@ def write_off(run: LiveRun, pod: LivePod, why: str, *, blame: bool) -> None:
 
 
 def cost_of(pod: LivePod, attempt: LiveAttempt) -> float:
-    """The cell's cost with this attempt. A pod started from parking may have no GPU, and a lower price."""
-    rate = pod.offer.rate if pod.row.rescued else pod.row.rate
+    """The cell's cost with this attempt. A pod that is gone, or was started from parking, no longer has its price."""
+    rate = pod.offer.rate if pod.row.rescued or pod.vanished else pod.row.rate
     return round(attempt.cell.cost + (attempt.row.seconds or 0) * rate / 3600, 6)
 
 

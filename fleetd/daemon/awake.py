@@ -18,8 +18,8 @@ _POLL_SECONDS = 1
 
 
 def _billing(fleet: Fleet) -> bool:
-    paid = (run for run in fleet.runs.values() if run.spec.provider.paid)
-    return any(pod.state != PodState.PARKED and not pod.order for run in paid for pod in run.pods.values())
+    pods = (pod for run in fleet.runs.values() for pod in run.pods.values() if pod.offer.paid)
+    return any(pod.state != PodState.PARKED and not pod.order for pod in pods)
 
 
 async def stay_awake(fleet: Fleet) -> None:

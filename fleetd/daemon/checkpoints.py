@@ -5,12 +5,13 @@ from pathlib import Path
 
 import anyio
 
+from fleetd.daemon.depot import Checkpoint
 from fleetd.daemon.pod import LiveAttempt, LivePod
 from fleetd.daemon.run import LiveRun
 from fleetd.planner.saves import QUIET_SECONDS, Saves
 from fleetd.results import checkpoint
 from fleetd.results.unpack import OUT, unpack
-from fleetd.shared.errors import BadCopy, CommandFailed, DiskFull
+from fleetd.shared.errors import BadCopy, BucketDown, CommandFailed, DiskFull
 from fleetd.shared.link import Link, Report
 from fleetd.shared.saved import Saved
 from fleetd.shared.states import AttemptState, CellState
@@ -20,6 +21,7 @@ from fleetd.shared.text import describe
 _LONGEST_PAUSE = 15
 _FILES_AT_ONCE = 500
 _QUIET_FAILURES = 5
+_BUCKET_TRIES = 3
 _KILLED = 128  # exit codes above this are signals
 
 
@@ -27,6 +29,7 @@ class Checkpoints:
     def __init__(self, run: LiveRun, pod: LivePod, link: Link) -> None:
         self._run, self._pod, self._link = run, pod, link
         self._restored: dict[str, bool] = {}
+        self._in_bucket: dict[str, Checkpoint | None] = {}  # by step, once the bucket has answered
         self._saving: LiveAttempt | None = None
         self._saves: dict[str, Saves] = {}
         self._failures = 0
@@ -37,10 +40,18 @@ class Checkpoints:
 
     def may_stage(self, attempt: LiveAttempt) -> bool:
         if attempt.step not in self._restored:
-            self._restored[attempt.step] = not self._home(attempt).is_dir()
+            self._restored[attempt.step] = not (self._run.depot or self._home(attempt).is_dir())
             if not self._restored[attempt.step]:
                 self._to_restore.ring()
         return self._restored[attempt.step]
+
+    def addresses(self, attempt: LiveAttempt) -> dict[str, str]:
+        """With none for saving, as when the bucket can't be read, what it holds is left alone and copies go home."""
+        if not (depot := self._run.depot):
+            return {}
+        known = attempt.step in self._in_bucket
+        saving = depot.for_saving(attempt.cell.id, self._in_bucket[attempt.step]) if known else {}
+        return depot.for_result(self._pod.name, attempt.step) | saving
 
     def hear(self, report: Report) -> None:
         if report.saving and report.progress:
@@ -51,13 +62,52 @@ class Checkpoints:
         """A task of its own, so that a long upload holds up no lease."""
         while True:
             await self._to_restore.wait()
-            for attempt in self._pod.in_state_of(AttemptState.WAITING):
-                if self._restored.get(attempt.step) is False and not attempt.recalled:
-                    await self._link.restore(attempt.step, self._home(attempt))
-                    self._restored[attempt.step] = True
+            due = [
+                each for each in self._pod.in_state_of(AttemptState.WAITING) if self._restored.get(each.step) is False
+            ]
+            await self._look_in_bucket(due)
+            for attempt in due:
+                if attempt.row.state == AttemptState.WAITING and not attempt.recalled and await self._restore(attempt):
                     self._run.tell("resumed", f"{describe(attempt.cell.params)} goes on from its checkpoint", self._pod)
                     self._run.commit()
-                    self._pod.bell.ring()
+                self._restored[attempt.step] = True
+                self._pod.bell.ring()
+
+    async def _look_in_bucket(self, due: list[LiveAttempt]) -> None:
+        for tries in range(1, _BUCKET_TRIES + 1):
+            if not (due and self._run.depot):
+                return
+            try:
+                found = await self._run.depot.checkpoints({attempt.cell.id for attempt in due})
+            except BucketDown as error:
+                if tries == _BUCKET_TRIES:
+                    self._run.warn_once(f"checkpoints go through this machine for now: {error}")
+                    self._run.commit()
+                await anyio.sleep(1)
+            else:
+                self._in_bucket |= {attempt.step: found.get(attempt.cell.id) for attempt in due}
+                return
+
+    async def _restore(self, attempt: LiveAttempt) -> bool:
+        run, home, pushed = self._run, self._home(attempt), self._in_bucket.get(attempt.step)
+        copied_at = max((at for _, at in checkpoint.held(home).values()), default=None) if home.is_dir() else None
+        if run.depot and pushed and pushed.at >= (copied_at or 0):
+            for _ in range(_BUCKET_TRIES):
+                try:
+                    await self._link.restore_from(attempt.step, run.depot.for_restoring(attempt.cell.id, pushed))
+                    return True
+                except CommandFailed as error:
+                    why = error
+            run.tell(
+                "warning",
+                f"{describe(attempt.cell.params)} can't have its checkpoint from the bucket: {why}",
+                self._pod,
+            )
+            run.commit()
+            del self._in_bucket[attempt.step]
+        if copied_at is not None:
+            await self._link.restore(attempt.step, home)
+        return copied_at is not None
 
     async def keep_copying(self) -> None:
         while True:
@@ -99,6 +149,7 @@ class Checkpoints:
             if (arrived or gone) and step in self._pod.attempts:
                 await run.world.offload(partial(checkpoint.update, home, dict.fromkeys(folders, arrived), gone))
                 self._saves[step].note(arrived, gone)
+                attempt.saved_at = max([attempt.saved_at, *(saved.modified for saved in arrived.values())])
             if attempt.cell.state == CellState.DONE:
                 await run.world.offload(partial(run.folder.drop_checkpoint, attempt.cell.id, attempt.cell.params))
         finally:

@@ -11,12 +11,12 @@ from fleetd.daemon import attempts
 from fleetd.daemon.checkpoints import Checkpoints
 from fleetd.daemon.pod import LiveAttempt, LivePod
 from fleetd.daemon.run import LiveRun
-from fleetd.results.folder import FAILED, UNVERIFIED, File, Manifest, ResultsFolder
+from fleetd.results.folder import FAILED, UNVERIFIED, File, Manifest, ResultsFolder, attempt_folder, cell_folder
 from fleetd.results.outputs import read_outputs
 from fleetd.results.unpack import LOG, OUT, Copy, unpack
 from fleetd.results.verify import verify
 from fleetd.shared.errors import BadOutput, CommandFailed, DiskFull
-from fleetd.shared.link import Link, Marker
+from fleetd.shared.link import Marker, Source
 from fleetd.shared.spec import Result, RunSpec
 from fleetd.shared.states import AttemptState
 from fleetd.shared.tasks import Bell
@@ -95,14 +95,14 @@ def _store(
 
 
 class Collector:
-    def __init__(self, run: LiveRun, pod: LivePod, link: Link, checkpoints: Checkpoints) -> None:
+    def __init__(self, run: LiveRun, pod: LivePod, link: Source | None, checkpoints: Checkpoints | None = None) -> None:
         self._run, self._pod, self._link, self._checkpoints = run, pod, link, checkpoints
         self.bell = Bell()
         self._one_by_one = False
         self._warned = self._told_of_links = False
 
     async def collect(self) -> None:
-        run, pod = self._run, self._pod
+        pod = self._pod
         while True:
             batch = pod.in_state_of(AttemptState.ENDED)
             if not batch:
@@ -110,20 +110,23 @@ class Collector:
                 continue
             # One result that can't be fetched must not hold up the others.
             batch.sort(key=lambda attempt: attempt.bad_fetches)
-            batch = batch[: 1 if self._one_by_one or batch[0].bad_fetches else _BATCH]
-            try:
-                await self._fetch(batch)
-            except DiskFull as full:
-                await self._await_room(full, batch)
-            except CommandFailed as error:
-                self._spoil(batch, str(error))
-                await anyio.sleep(0.2 * batch[0].bad_fetches)
-            run.commit()
-            pod.bell.ring()
+            await self.take(batch[: 1 if self._one_by_one or batch[0].bad_fetches else _BATCH])
+
+    async def take(self, batch: Sequence[LiveAttempt]) -> None:
+        try:
+            await self._fetch(batch)
+        except DiskFull as full:
+            await self._await_room(full, batch)
+        except CommandFailed as error:
+            self._spoil(batch, str(error))
+            await anyio.sleep(0.2 * batch[0].bad_fetches)
+        self._run.commit()
+        self._pod.bell.ring()
 
     async def _fetch(self, batch: Sequence[LiveAttempt]) -> None:
         run, steps = self._run, [attempt.step for attempt in batch]
         staging, hidden = run.folder.staging(self._pod.name), run.credentials.hidden
+        assert self._link
         copies, sums = await self._link.fetch(steps, partial(unpack, staging, steps, hidden))
         whole = [attempt for attempt in batch if copies[attempt.step].digests == sums.get(attempt.step)]
         for attempt in batch:
@@ -167,7 +170,7 @@ class Collector:
             run=self._run.id,
             step=attempt.step,
             attempts=row.number,
-            provider=spec.provider.name,
+            provider=pod.offer.provider,
             pod=pod.name,
             gpu=pod.offer.label,
             driver=pod.row.driver,
@@ -175,6 +178,20 @@ class Collector:
             seconds=row.seconds or 0,
             cost=attempts.cost_of(pod, attempt),
         )
+
+    async def verify_kept(self) -> None:
+        """Those that arrived, and whose `verify` was cut short."""
+        run = self._run
+        for attempt in self._pod.in_state_of(AttemptState.ENDED) if run.spec.verify else ():
+            name = attempt_folder(
+                cell_folder(attempt.cell.id, attempt.cell.params), run.id, attempt.row.number, UNVERIFIED
+            )
+            manifest = run.folder.manifest(name)
+            if manifest and manifest.step == attempt.step:
+                copy = await run.world.offload(
+                    partial(run.folder.result, name, manifest, run.spec, run.credentials.hidden)
+                )
+                await self._record([attempt], [copy] if copy else [])
 
     async def _verify(self, copy: Result) -> Result | _Failure:
         run, folder = self._run, self._run.folder
@@ -190,10 +207,10 @@ class Collector:
     async def _record(self, batch: Sequence[LiveAttempt], outcomes: Sequence[Result | _Failure]) -> None:
         run, pod = self._run, self._pod
         for attempt, outcome in zip(batch, outcomes, strict=False):
-            if isinstance(outcome, _Failure):
+            if isinstance(outcome, _Failure) and self._checkpoints:
                 run.commit()
                 await self._checkpoints.copy(attempt)
-            elif run.spec.verify:
+            elif isinstance(outcome, Result) and run.spec.verify:
                 run.commit()
                 outcome = await self._verify(outcome)
             if isinstance(outcome, _Failure):
@@ -201,7 +218,7 @@ class Collector:
                 continue
             attempts.succeed(run, pod, attempt, outcome)
             idle = attempt.marker and attempt.marker.gpu_idle and outcome.seconds >= _IDLE_GPU_SECONDS
-            if idle and run.spec.provider.paid and not self._warned:
+            if idle and pod.offer.paid and not self._warned:
                 self._warned = True
                 run.tell(
                     "warning",

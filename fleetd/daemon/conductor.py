@@ -6,6 +6,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from fleetd.daemon import attempts
+from fleetd.daemon.market import Market
 from fleetd.daemon.pod import LivePod
 from fleetd.daemon.pool import LivePool
 from fleetd.daemon.run import LiveRun
@@ -25,7 +26,7 @@ from fleetd.planner.model import (
 )
 from fleetd.planner.money import grace, seconds_bought, self_stop_in
 from fleetd.planner.plan import plan
-from fleetd.shared.errors import DiskFull
+from fleetd.shared.errors import BucketDown, DiskFull
 from fleetd.shared.offers import Order
 from fleetd.shared.states import CellState, Fault, NoticeKind, RunState
 from fleetd.shared.tasks import task_group
@@ -77,9 +78,11 @@ class Conductor:
         if run.disk_full:
             self._try_the_disk(run.disk_full, now)
         # A pod that one listing has missed is about to be found gone, and its cost put right.
-        unsettled = run.account.healthy and any(pod.unwatched and pod.absences for pod in run.pods.values())
-        if run.pods and (unsettled or not run.informed):
-            return None
+        for pod in run.pods.values():
+            account = run.account_of(pod)
+            settling = account.healthy and pod.unwatched and pod.absences and not (pod.vanished and pod.note)
+            if settling or not run.has_asked(account):
+                return None
         acted = False
         for action in plan(snapshot := run.snapshot(now), now):
             if isinstance(action, Finish):
@@ -89,11 +92,11 @@ class Conductor:
             if not isinstance(action, Shop):
                 self._carry_out(action)
                 acted = True
-            elif not any(pod.order for pod in run.pods.values()) and run.pools[action.pool].market.should_look():
-                tasks.start_soon(self._look, run.pools[action.pool])
+            else:
+                self._shop(tasks, run.pools[action.pool])
         for pool in snapshot.pools if len(snapshot.pools) > 1 and not self._passive else ():
             acted |= health.is_given_up(pool) and self._tell_of_halt(run.pools[pool.id], len(pool.queue))
-        trouble = str(run.account.error) if run.account.error else run.waiting_for
+        trouble = run.trouble or run.waiting_for
         if trouble and now - self._said_at.get(trouble, 0) > _REPEAT_SECONDS:
             self._said_at[trouble], acted = now, True
             run.tell("waiting", trouble)
@@ -124,8 +127,14 @@ class Conductor:
             for pod in run.pods.values():
                 pod.bell.ring()
 
-    async def _look(self, pool: LivePool) -> None:
-        await pool.market.look(lambda: self._run.account.provider)
+    def _shop(self, tasks: TaskGroup, pool: LivePool) -> None:
+        creating = {pod.offer.provider for pod in self._run.pods.values() if pod.order}
+        for name, market in pool.markets.items():
+            if name not in creating and market.should_look():
+                tasks.start_soon(self._look, market, name)
+
+    async def _look(self, market: Market, name: str) -> None:
+        await market.look(lambda: self._run.accounts[name].provider)
         self._run.bell.ring()
 
     def _carry_out(self, action: Action) -> None:
@@ -158,6 +167,7 @@ class Conductor:
     def _rent(self, rent: Rent) -> None:
         run, spec = self._run, self._run.pools[rent.pool].spec
         pod = run.add_pod(run.pools[rent.pool], rent.offer, rent.share, rent.margin)
+        settings = run.account_of(pod).settings
         pod.order = Order(
             name=pod.name,
             offer=rent.offer,
@@ -168,9 +178,9 @@ class Conductor:
             share=self_stop_in(seconds_bought(rent.share, rent.offer.rate), rent.margin),
             grace=grace(rent.margin),
             avoid=rent.avoid,
-            environ=run.credentials.environ if spec.provider.kind == "local" else {},
+            environ=run.credentials.environ if settings.kind == "local" else {},
         )
-        pod.row.stops_at = pod.row.created_at + pod.order.share if rent.offer.rate else None
+        pod.row.stops_at = pod.row.created_at + pod.order.share if settings.can.stops_itself else None
         # The name is saved first: a create call that times out may still bill.
         run.commit()
         self._supervise(run, pod)
@@ -187,6 +197,7 @@ class Conductor:
         await fail_deleted(run)
         await write_table(run)
         await run.world.offload(run.folder.tidy)
+        await self._tidy_bucket()
         cells = run.store.count_cells(run.id)
         if cells[CellState.DONE] == sum(cells.values()):
             row.state, row.reason, row.history = RunState.DONE, None, []
@@ -198,10 +209,19 @@ class Conductor:
         self._announce(cells)
         run.commit()
 
+    async def _tidy_bucket(self) -> None:
+        if depot := self._run.depot:
+            try:
+                await depot.drop_checkpoints({cell.id for cell in self._run.store.cells(self._run.id, CellState.DONE)})
+            except BucketDown as error:
+                self._run.tell("warning", f"the checkpoints of finished cells stay in the bucket: {error}")
+                self._run.commit()
+            await depot.bucket.close()
+
     def _announce(self, cells: dict[str, int]) -> None:
         run, row = self._run, self._run.row
         kind = _NOTICES.get(row.ending, NoticeKind.ENDED) if row.state != RunState.DONE else NoticeKind.ENDED
-        cost = f", for {dollars(run.spend)}. Nothing is billing for it" if run.spec.provider.paid else ""
+        cost = f", for {dollars(run.spend)}. Nothing is billing for it" if run.spec.paid else ""
         why = f" {row.reason[0].upper()}{row.reason.splitlines()[0][1:]}." if row.reason else ""
         done = f"{cells[CellState.DONE]} of {count(sum(cells.values()), 'cell')} done"
         run.notify(kind, f"ended as {row.state}, with {done}{cost}.{why}")

@@ -58,8 +58,8 @@ class Desk:
     def _failures(self, row: Run) -> list[str]:
         return [event.text for event in self._store.latest_events(row.id, ["failure"], _RECENT_FAILURES)]
 
-    async def do_attach(self, results: str, digest: str, key: str | None) -> Json | None:
-        if row := self._fleet.attach(results, digest, key):
+    async def do_attach(self, results: str, digest: str, credentials: Json) -> Json | None:
+        if row := self._fleet.attach(results, digest, Credentials.model_validate(credentials)):
             return {"run": row.id, "attached": True, "event": self._store.last_event(), "spec": row.spec}
         return None
 
@@ -117,10 +117,10 @@ class Desk:
             problem = "names several pods" if pods else "is gone" if stored else "is not a pod of this home"
             raise UserError(f'"{word}" {problem}. ' + (f"These are live: {names}" if names else "No pod is live."))
         run, pod = pods[0]
-        await run.account.list_since(run.awake_since)
+        await run.account_of(pod).list_since(run.awake_since)
         if not (pod.listed and pod.listed.address):
             raise UserError(f"{pod.name} is {pod.state}, and has no SSH address now.")
-        return {"name": pod.name, "kind": run.spec.provider.kind, "address": asdict(pod.listed.address)}
+        return {"name": pod.name, "kind": run.account_of(pod).settings.kind, "address": asdict(pod.listed.address)}
 
     async def do_find_log(self, words: list[str], run: str | None) -> Json:
         latest = self._find(run)
@@ -147,7 +147,7 @@ class Desk:
         fleet = self._fleet
         given = [fleet.account(ProviderSettings.model_validate(each["settings"]), each["key"]) for each in accounts]
         kept = [each for run, each in fleet.vault.everything().items() if run not in fleet.runs]
-        given += [fleet.account(each.provider, each.key) for each in kept if each.provider]
+        given += [fleet.account(*account) for each in kept for account in each.accounts]
         return Reaper(fleet, [*given, *(each for each in fleet.accounts.values() if each.settings.paid)])
 
     async def do_survey(self, accounts: list[Json], ssh_agent: str | None, peek: bool) -> Json:

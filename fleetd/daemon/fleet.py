@@ -88,21 +88,27 @@ class Fleet:
         if credentials.ssh_agent:
             # asyncssh finds the agent for a ProxyJump hop in the environment alone.
             os.environ["SSH_AUTH_SOCK"] = credentials.ssh_agent
-        account = self.account(RunSpec.model_validate(row.spec).provider, credentials.key)
-        run = self.runs[row.id] = LiveRun(self.world, self.store, row, credentials, account)
+        accounts = self._accounts_for(RunSpec.model_validate(row.spec), credentials)
+        run = self.runs[row.id] = LiveRun(self.world, self.store, row, credentials, accounts)
         for pod in run.pods.values():
             attempts.recover_stored(run, pod)
             if not self.passive:
                 self.supervise(run, pod)
         run.commit()
-        account.bell.ring()
         self._tasks.start_soon(self._conduct, run)
+
+    def _accounts_for(self, spec: RunSpec, credentials: Credentials) -> dict[str, Account]:
+        accounts = {each.name: self.account(each, credentials.key_for(each.name)) for each in spec.providers}
+        for account in accounts.values():
+            account.bell.ring()
+        return accounts
 
     async def _conduct(self, run: LiveRun) -> None:
         await Conductor(run, self.supervise, passive=self.passive).conduct()
         log.info("run ended", run=run.id, state=run.row.state, spend=run.spend)
         del self.runs[run.id]
-        self._linger(run.account)
+        for account in run.accounts.values():
+            self._linger(account)
         self.vault.drop(run.id)
         if lock := self._locks.pop(run.id, None):
             lock.close()
@@ -143,14 +149,14 @@ class Fleet:
         """The latest live run, or else the latest."""
         return next(iter(self.store.live_runs()[-1:] or self.store.runs(1)), None)
 
-    def rekey(self, run: LiveRun, account: Account) -> None:
+    def rekey(self, run: LiveRun, name: str, account: Account) -> None:
         """The run's key has stopped working, and another key lists its pods."""
-        run.credentials, run.account = run.credentials.model_copy(update={"key": account.key}), account
+        run.credentials, run.accounts[name] = run.credentials.with_key(name, account.key), account
         self.vault.save(run.id, run.credentials)
         run.tell("warning", f"the run now uses the new key for {account.settings.name}")
         account.bell.ring()
 
-    def attach(self, results: str, digest: str, key: str | None) -> Run | None:
+    def attach(self, results: str, digest: str, credentials: Credentials) -> Run | None:
         """A results folder has one live run: the same grid attaches to it, and a changed one is refused."""
         run = next((run for run in self.runs.values() if run.row.results == results), None)
         if run is None:
@@ -160,14 +166,18 @@ class Fleet:
                 f"run {run.id} is still writing to {results}, with another grid or --limit. "
                 f"Wait for it (`fleetd wait {run.id}`), or cancel it (`fleetd cancel {run.id}`)."
             )
-        # The key may be a new one, in place of one that has expired.
-        self.account(run.spec.provider, key).bell.ring()
+        # The keys may be new ones, in place of some that have expired.
+        self._accounts_for(run.spec, credentials)
+        if run.depot and credentials.bucket and credentials.bucket != run.credentials.bucket:
+            run.credentials = run.credentials.model_copy(update={"bucket": credentials.bucket})
+            run.depot.bucket.rekey(credentials.bucket)
+            self.vault.save(run.id, run.credentials)
         return run.row
 
     def submit(self, submission: Submission) -> tuple[Run, bool]:
         """The run, and whether it was there already. Safe to repeat."""
         spec = submission.spec
-        if live := self.attach(spec.results, submission.digest, submission.credentials.key):
+        if live := self.attach(spec.results, submission.digest, submission.credentials):
             return live, True
         last = next((row for row in self.store.runs() if row.results == spec.results), None)
         if last and last.digest == submission.digest and (last.ended_at or 0) > submission.planned_at:

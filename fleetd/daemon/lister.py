@@ -9,6 +9,7 @@ import structlog
 
 from fleetd.daemon.account import Account
 from fleetd.daemon.meter import correct_rate, set_rate
+from fleetd.daemon.pod import LivePod
 from fleetd.daemon.reconcile import miss, observe
 from fleetd.daemon.run import LiveRun
 from fleetd.shared.errors import BadKey, ProviderError
@@ -33,7 +34,10 @@ class Lister:
         self._now = fleet.world.now
 
     def _runs(self) -> list[LiveRun]:
-        return [run for run in self._fleet.runs.values() if run.account is self._account]
+        return [run for run in self._fleet.runs.values() if self._account in run.accounts.values()]
+
+    def _pods(self) -> list[tuple[LiveRun, LivePod]]:
+        return [(run, pod) for run in self._runs() for pod in run.pods.values() if run.account_of(pod) is self._account]
 
     async def keep_listing(self) -> None:
         """Returns when the account is no longer needed."""
@@ -58,19 +62,14 @@ class Lister:
             await account.bell.wait(max(pause, account.provider.pace) - gap)
 
     def _interval(self) -> float:
-        pods = (pod for run in self._runs() for pod in run.pods.values())
+        pods = (pod for _, pod in self._pods())
         calm = all(pod.link or (pod.state == PodState.PARKED and pod.note and not pod.starting_until) for pod in pods)
         return _CALM_SECONDS if calm else _BUSY_SECONDS
 
     async def _list(self, began: float) -> None:
         account = self._account
         # A listing says nothing of a pod whose create call had not returned when it began.
-        asked = [
-            (run, pod, pod.released_at is not None)
-            for run in self._runs()
-            for pod in run.pods.values()
-            if not pod.order
-        ]
+        asked = [(run, pod, pod.released_at is not None) for run, pod in self._pods() if not pod.order]
         expected = [pod.row.provider_id for _, pod, _ in asked if pod.row.provider_id]
         account.listing = await account.provider.pods(expected)
         for run in self._runs():
@@ -80,7 +79,7 @@ class Lister:
         for listed in account.listing:
             by_name[listed.name].append(listed)
         for run, pod, released in asked:
-            if pod.vanished or run.account is not account or began < run.awake_since:
+            if pod.vanished or run.account_of(pod) is not account or began < run.awake_since:
                 continue
             if found := by_id.get(pod.row.provider_id or "") or next(iter(by_name[pod.name]), None):
                 observe(run, pod, found)
@@ -103,9 +102,9 @@ class Lister:
                 continue
             if listed.name in live:
                 run, pod = live[listed.name]
-                if run.account is not account and isinstance(run.account.error, BadKey):
-                    fleet.rekey(run, account)
-                elif run.account is account and pod.row.provider_id not in (None, listed.id):
+                if (own := run.account_of(pod)) is not account and isinstance(own.error, BadKey):
+                    fleet.rekey(run, pod.offer.provider, account)
+                elif own is account and pod.row.provider_id not in (None, listed.id):
                     unwanted.append(listed)
             elif (row := fleet.store.pod(listed.name)) is None:
                 account.orphans.append(listed)
@@ -118,7 +117,7 @@ class Lister:
     def _reopen(self, row: Pod, listed: Listed) -> bool:
         """Count a closed pod's cost again. False when its run has ended, so nobody else will terminate it."""
         run = self._fleet.runs.get(row.run_id)
-        pod = run.reopen(row) if run and run.account is self._account and not run.finishing else None
+        pod = run.reopen(row) if run and self._account in run.accounts.values() and not run.finishing else None
         rate = listed.rate or row.rate or row.offer["price"]
         (set_rate if row.provider_id else correct_rate)(row, rate, self._now())
         row.provider_id = listed.id

@@ -144,5 +144,5 @@ async def _preparation_so_far(run: LiveRun, pod: LivePod) -> bytes:
                 if lines := _whole_lines(await link.read_log(step, 0)):
                     text += f"--- {step}\n{lines.decode(errors='replace')}"
         elif pod.row.provider_id and pod.state == PodState.BOOTING:
-            text = (await run.account.provider.boot_log(pod.row.provider_id) + "\n").lstrip()
+            text = (await run.account_of(pod).provider.boot_log(pod.row.provider_id) + "\n").lstrip()
     return mask(text, run.credentials.hidden).encode()

@@ -73,6 +73,13 @@ def apply_stop_time(pod: LivePod, stopped_at: float) -> None:
         pod.row.unproven, doubt.unproven = max(0, pod.row.unproven - doubt.unproven), 0
 
 
+def apply_last_work(pod: LivePod, ended_at: float) -> None:
+    """All of its results were in the bucket by then, so its lease ended it."""
+    if (doubt := pod.doubt) and pod.row.stops_at is not None:
+        latest = max(ended_at, doubt.since) + pod.pool.spec.lease + _WATCHED_SECONDS
+        _recharge(pod, doubt, min(doubt.charged, doubt.rate * (latest - doubt.since) / 3600))
+
+
 def _recharge(pod: LivePod, doubt: Doubt, dollars: float) -> None:
     pod.row.spent = max(0, pod.row.spent + dollars - doubt.charged)
     doubt.charged = dollars

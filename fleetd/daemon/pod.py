@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import anyio
 
+from fleetd.daemon.market import Market
 from fleetd.daemon.pool import LivePool
 from fleetd.planner.durations import Timing
 from fleetd.planner.model import PodView
@@ -32,6 +33,7 @@ class LiveAttempt:
     throughput: Throughput = field(default_factory=Throughput)
     marker: Marker | None = None  # once it has ended
     bad_fetches: int = 0
+    saved_at: float = 0  # of its latest checkpoint that is safe
 
 
 @dataclass
@@ -85,6 +87,10 @@ class LivePod:
         return self.row.name
 
     @property
+    def market(self) -> Market:
+        return self.pool.markets[self.offer.provider]
+
+    @property
     def state(self) -> PodState:
         return self.row.state
 
@@ -116,6 +122,15 @@ class LivePod:
                 working += 0 if attempt.preparing else seconds
                 preparing += seconds if attempt.preparing else row.prepared_in
         return working, preparing
+
+    def unsaved_seconds(self) -> float:
+        """What must be paid for again if it goes now: its start, and its work since the last checkpoint."""
+        row, seconds = self.row, 0.0
+        for attempt in self.attempts.values():
+            if (began := attempt.row.started_at) is not None:
+                ended = self.heard_at if attempt.row.seconds is None else began + attempt.row.seconds
+                seconds += max(0, ended - max(began, attempt.saved_at)) + attempt.row.prepared_in
+        return (row.ready_at or row.metered_at) - row.created_at + seconds
 
     def touch(self) -> None:
         """Its attempts have changed."""

@@ -24,10 +24,11 @@ class LivePool:
     def __init__(self, row: Run, number: int, spec: RunSpec, now: Callable[[], float]) -> None:
         self._row, self.id, self.spec = row, number, spec
         self.standing = Standing.model_validate(row.pools.get(str(number), {}))
-        self.market = Market(spec, now)
+        self.markets = {each.name: Market(each, spec.needs, now) for each in spec.providers}
         self.past: list[PastPod] = []
         self.boots: list[float] = []
-        self.finished = self.unused = 0
+        self.finished = self.unused = self.outbids = 0
+        self.spot_seconds = self.lost_seconds = 0.0  # of the spot pods that are gone
 
     def save(self) -> None:
         self._row.pools = self._row.pools | {str(self.id): self.standing.model_dump(mode="json")}

@@ -42,7 +42,10 @@ class Found:
 class Reaper:
     def __init__(self, fleet: Fleet, accounts: Sequence[Account]) -> None:
         self._fleet, self._world = fleet, fleet.world
-        self._accounts = list(dict.fromkeys([*(run.account for run in fleet.runs.values()), *accounts]))
+        self._accounts = list(dict.fromkeys([*self._busy(), *accounts]))
+
+    def _busy(self) -> list[Account]:
+        return [account for run in self._fleet.runs.values() for account in run.accounts.values()]
 
     async def survey(self, *, peek: bool) -> tuple[list[Found], list[str]]:
         """The pods, and why any provider gave no answer."""
@@ -50,22 +53,25 @@ class Reaper:
         if any(pod.absences and not pod.vanished for run in self._fleet.runs.values() for pod in run.pods.values()):
             # It takes two listings to see a pod gone.
             await self._list()
-        found: dict[str, Found] = {}
+        found: dict[tuple[str, str], Found] = {}
         for run in self._fleet.runs.values():
             for pod in run.pods.values():
                 if not pod.vanished:
-                    found[pod.row.provider_id or pod.name] = Found(run.account, pod.name, pod.listed, run, pod)
+                    account = run.account_of(pod)
+                    found[account.settings.kind, pod.row.provider_id or pod.name] = Found(
+                        account, pod.name, pod.listed, run, pod
+                    )
         unplaced = {each.name for each in found.values() if each.listed is None}
         for account in self._accounts:
             for listed in account.listing:
                 if home_of(listed.name) and listed.name not in unplaced:
-                    found.setdefault(listed.id, Found(account, listed.name, listed))
+                    found.setdefault((account.settings.kind, listed.id), Found(account, listed.name, listed))
         async with task_group() as tasks:
             for each in found.values():
                 tasks.start_soon(partial(self._inspect, each, peek=peek))
         # A key that no longer works is no problem once another serves the same provider.
         heard = {account.settings for account in self._accounts if account.healthy}
-        busy = {run.account for run in self._fleet.runs.values()}
+        busy = self._busy()
         replaced = [each for each in self._accounts if isinstance(each.error, BadKey) and each.settings in heard]
         deaf = [each for each in self._accounts if each.error and (each in busy or each not in replaced)]
         return list(found.values()), list(dict.fromkeys(str(account.error) for account in deaf))
@@ -166,7 +172,7 @@ class Reaper:
         note = None
         try:
             # A pod whose row is closed has been drained already.
-            if not self._fleet.store.pod(found.name):
+            if not self._fleet.store.pod(found.name) and found.listed.status != Status.TAKEN:
                 to_start = _FORCED_START_SECONDS if force else _START_SECONDS
                 note = await Salvage(self._fleet, found.account, found.listed).save(to_start)
         except (LinkDown, CommandFailed, DiskFull, ProviderError) as error:

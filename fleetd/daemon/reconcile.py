@@ -20,17 +20,20 @@ def observe(run: LiveRun, pod: LivePod, listed: Listed) -> None:
     row.location = listed.location or row.location
     if listed.status == Status.UNKNOWN:
         return
-    if listed.status != Status.STOPPED and listed.rate and listed.rate != row.rate:
+    if listed.status not in (Status.STOPPED, Status.TAKEN) and listed.rate and listed.rate != row.rate:
         if pod.state in STARTING and row.ready_at is None:
             correct_rate(row, listed.rate, now)
         else:
             set_rate(row, listed.rate, now)
     if pod.state == PodState.REQUESTED:
-        pod.pool.market.rented()
+        pod.market.rented()
         price = f" at {dollars(row.rate)}/h" if row.rate else ""
-        place = f" in {row.location}" if row.location and run.spec.provider.paid else f" on {row.location}"
-        run.move(pod, PodState.BOOTING, f"{pod.offer.label}{place * bool(row.location)}{price}")
-    if listed.status == Status.STOPPED:
+        place = f" {'in' if pod.offer.paid else 'on'} {row.location}" * bool(row.location)
+        place += f" on {pod.offer.provider}" * bool(pod.offer.paid and run.spec.other_providers)
+        run.move(pod, PodState.BOOTING, f"{'spot ' * pod.offer.spot}{pod.offer.label}{place}{price}")
+    if listed.status == Status.TAKEN:
+        _observe_taken(run, pod, listed)
+    elif listed.status == Status.STOPPED:
         _observe_stopped(run, pod, listed)
     else:
         _observe_up(run, pod, listed)
@@ -48,10 +51,20 @@ def _observe_up(run: LiveRun, pod: LivePod, listed: Listed) -> None:
         row.rescued, pod.starting_until = True, 0
         run.move(pod, PodState.DRAINING, "started again, to be fetched")
     elif pod.state == PodState.BOOTING and listed.status == Status.BROKEN:
-        run.retire(pod, f"{run.spec.provider.name} reports that it failed to start", Fault.BOOT)
+        run.retire(pod, f"{pod.offer.provider} reports that it failed to start", Fault.BOOT)
     elif pod.state in STARTING and limit and row.rate - pod.offer.disk_price > limit * _PRICE_SLACK:
         price = dollars(row.rate - pod.offer.disk_price)
         run.retire(pod, f"it is billed at {price}/h, which is over max_price", Fault.HOST)
+
+
+def _observe_taken(run: LiveRun, pod: LivePod, listed: Listed) -> None:
+    if pod.state != PodState.TERMINATING:
+        note_stop(pod, pod.pool.spec, run.world.now())
+        if pod.offer.spot:
+            run.abandon(pod, "it was outbid", Fault.OUTBID)
+        else:
+            run.abandon(pod, f"it was lost: {pod.offer.provider} took it back, or never started it", Fault.LOST)
+    set_rate(pod.row, listed.rate, run.world.now())
 
 
 def _observe_stopped(run: LiveRun, pod: LivePod, listed: Listed) -> None:
@@ -88,7 +101,7 @@ def miss(run: LiveRun, pod: LivePod, asked_at: float, released: bool) -> None:
         return
     pod.absences += 1
     if not released and pod.absences < _ABSENCES:
-        run.account.bell.ring()
+        run.account_of(pod).bell.ring()
         return
     if row.provider_id is None and not pod.unwatched:
         # Most likely it never was. It may have lived too briefly to be listed, so the budget stays short of that.

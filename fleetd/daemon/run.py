@@ -1,13 +1,15 @@
 """A live run: its rows in memory, and the moves of its pods."""
 
 from collections import defaultdict
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import median
 
 import structlog
 
 from fleetd.daemon.account import Account
+from fleetd.daemon.depot import Depot
+from fleetd.daemon.market import PATIENCE_SECONDS
 from fleetd.daemon.pod import LiveAttempt, LivePod
 from fleetd.daemon.pool import LivePool
 from fleetd.daemon.tally import Tally
@@ -36,12 +38,16 @@ _AWAY_SECONDS = 30  # a longer gap between two ticks means that the machine slep
 _LONGEST_TICK = 10
 _BLACKOUT_PATIENCE = 4  # when every pod falls silent together, it is more likely that our own SSH is blocked
 _FORECAST_SECONDS = 0.5
+_OUTBIDS_TO_JUDGE = 2
 
 
 class LiveRun:
-    def __init__(self, world: World, store: Store, row: Run, credentials: Credentials, account: Account) -> None:
+    def __init__(
+        self, world: World, store: Store, row: Run, credentials: Credentials, accounts: dict[str, Account]
+    ) -> None:
         self.world, self.store, self.row, self.id = world, store, row, row.id
-        self.credentials, self.account = credentials, account
+        self.credentials, self.accounts = credentials, accounts
+        self.depot = Depot(credentials.bucket, row.id) if credentials.bucket else None
         self.spec = RunSpec.model_validate(row.spec)
         self.folder = ResultsFolder(Path(row.results))
         self.variants = self.spec.specs
@@ -67,7 +73,7 @@ class LiveRun:
         self.queue = Queue(self.spec, cells.params, cells.estimate, cells.variant, history)
         for row in self.store.pods(self.id):
             self.tallies[row.name] = Tally.of(self.store.begun_attempts(row.name))
-            if row.ready_at:
+            if row.ready_at and self._offer_of(row).paid == self.spec.paid:
                 self.pools[row.pool].boots.append(row.ready_at - row.created_at)
             if row.state == PodState.GONE:
                 self._count_gone(row)
@@ -81,9 +87,15 @@ class LiveRun:
             self.learn(Timing(place, cells.seconds[place], cells.gpu[place], cells.pod[place]))
         self.queue.take(attempt.place for pod in self.pods.values() for attempt in pod.attempts.values())
 
+    def _offer_of(self, row: Pod) -> Offer:
+        return replace(Offer(**row.offer), provider=row.offer.get("provider") or self.spec.provider.name)
+
+    def account_of(self, pod: LivePod) -> Account:
+        return self.accounts[pod.offer.provider]
+
     def _load_pod(self, row: Pod) -> LivePod:
-        pod = LivePod(row, Offer(**row.offer), self.pools[row.pool], row.seen_at or row.created_at, unwatched=True)
-        pod.settled_at = min(self.world.now(), row.created_at + CREATE_SECONDS) + self.account.provider.settle
+        pod = LivePod(row, self._offer_of(row), self.pools[row.pool], row.seen_at or row.created_at, unwatched=True)
+        pod.settled_at = min(self.world.now(), row.created_at + CREATE_SECONDS) + self.account_of(pod).provider.settle
         pod.failed = [self.keys.index(key) for key in row.streak]
         attempts = self.store.open_attempts(row.name)
         cells = self.store.cells_by_key(attempt.cell_key for attempt in attempts)
@@ -99,8 +111,13 @@ class LiveRun:
         if row.provider_id is None:
             # One window only: an API that fails for an hour must not use up the budget.
             self._held_back = max(self._held_back, row.unproven)
+        pool, offer = self.pools[row.pool], self._offer_of(row)
         if row.round == self.row.round and (row.fault or row.streak):
-            self.pools[row.pool].past.append(PastPod(row.offer["key"], row.location, row.fault))
+            pool.past.append(PastPod(offer.id, row.location, row.fault))
+        if offer.spot and row.provider_id:
+            pool.spot_seconds += (row.gone_at or row.created_at) - row.created_at
+            pool.lost_seconds += row.lost_seconds
+            pool.outbids += row.fault == Fault.OUTBID
 
     def place(self, cell: Cell) -> int:
         return self.keys.index(cell.key)
@@ -118,8 +135,16 @@ class LiveRun:
     @property
     def waiting_for(self) -> str | None:
         """Why a pod that is wanted can't be rented."""
-        wanting = (pool for pool in self.pools.values() if self.queue.lineup(pool.id))
-        return next((pool.market.reason for pool in wanting if pool.market.reason), None)
+        for pool in (pool for pool in self.pools.values() if self.queue.lineup(pool.id)):
+            reasons = [str(self.accounts[name].error or market.reason or "") for name, market in pool.markets.items()]
+            if all(reasons):
+                return "; ".join(reasons)
+        return None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why a provider can't be heard."""
+        return "; ".join(str(account.error) for account in self.accounts.values() if account.error) or None
 
     def commit(self) -> None:
         self.store.commit()
@@ -148,28 +173,53 @@ class LiveRun:
         passed, self._ticked_at = now - self._ticked_at, now
         if not 0 <= passed <= _AWAY_SECONDS:
             self.awake_since = now
-            self.account.asked_at = min(self.account.asked_at, now - 1)
-            self.account.bell.ring()
+            for account in self.accounts.values():
+                account.asked_at = min(account.asked_at, now - 1)
+                account.bell.ring()
             for pod in self.pods.values():
                 pod.unwatched = True
                 pod.interrupt()
-        fair = 0 if self.disk_full or not self.informed else min(passed, _LONGEST_TICK)
-        if fair:
+        if fair := 0 if self.disk_full else min(passed, _LONGEST_TICK):
             working = [pod for pod in self.pods.values() if pod.attempts]
             blackout = len(working) > 1 and not any(pod.link for pod in self.pods.values())
             for pod in self.pods.values():
+                if not self.has_asked(account := self.account_of(pod)):
+                    continue
                 if pod.link:
                     pod.in_state += fair
-                elif self.account.healthy:
+                elif account.healthy:
                     pod.in_state += fair
                     silence = fair / _BLACKOUT_PATIENCE if blackout and pod.attempts else fair
                     pod.silent = pod.silent + silence if pod.state in LINKED else 0
         return now
 
-    @property
-    def informed(self) -> bool:
-        """Whether the provider was asked since the daemon started or woke. Nothing is judged before that."""
-        return self.account.asked_at >= self.awake_since
+    def has_asked(self, account: Account) -> bool:
+        """Since the daemon started or woke. None of its pods is judged before that."""
+        return account.asked_at >= self.awake_since
+
+    def hears(self, account: Account) -> bool:
+        return account.healthy and self.has_asked(account)
+
+    def _access(self, pool: LivePool, now: float) -> tuple[frozenset[str], bool]:
+        """The providers that can't be rented from just now, and whether one of those is worth waiting for."""
+        # A paid provider gets one create call at a time: each answer says whether the offer has more.
+        creating = {
+            pod.offer.provider: pod.row.created_at for pod in self.pods.values() if pod.order and pod.offer.paid
+        }
+        closed, wait = set(), False
+        for name, market in pool.markets.items():
+            account = self.accounts[name]
+            if not market.open or not self.hears(account) or name in creating:
+                closed.add(name)
+                since = creating.get(name, 0) if self.has_asked(account) else self.awake_since
+                wait |= not account.error and (market.about_to_open or now - since < PATIENCE_SECONDS)
+        return frozenset(closed), wait
+
+    def _spot_loss(self, pool: LivePool, now: float) -> float:
+        if pool.outbids < _OUTBIDS_TO_JUDGE:
+            return 0
+        live = sum(now - pod.row.created_at for pod in self.pods.values() if pod.pool is pool and pod.offer.spot)
+        return pool.lost_seconds / max(pool.lost_seconds, pool.spot_seconds + live, 1e-9)
 
     def views(self, now: float) -> list[PodView]:
         return [pod.view(self.queue, now) for pod in self.pods.values()]
@@ -182,8 +232,7 @@ class LiveRun:
         views: dict[int, list[PodView]] = {number: [] for number in self.pools}
         for pod in self.pods.values():
             views[pod.pool.id].append(pod.view(queue, now))
-        in_touch = self.account.healthy and self.informed
-        creating = self.spec.provider.paid and any(pod.order for pod in self.pods.values())
+        access = {number: self._access(pool, now) for number, pool in self.pools.items()}
         pools = [
             Pool(
                 id=pool.id,
@@ -192,11 +241,14 @@ class LiveRun:
                 fit=queue.fit,
                 pods=views[pool.id],
                 past=pool.past,
-                offers=pool.market.offers,
+                offers=[offer for market in pool.markets.values() for offer in market.offers],
                 mixed_env=self._mixed_env,
-                shopped=pool.market.shopped,
+                shopped=any(market.shopped for market in pool.markets.values()),
                 unused=pool.unused,
-                may_rent=pool.market.open and in_touch and not creating,
+                may_rent=not access[pool.id][1],
+                closed=access[pool.id][0],
+                all_heard=all(market.shopped and market.offers for market in pool.markets.values()),
+                spot_loss=self._spot_loss(pool, now),
                 finished=pool.finished,
                 boot=median(pool.boots[-25:]) if pool.boots else None,
                 prepares=pool.standing.prepares,
@@ -206,7 +258,8 @@ class LiveRun:
             for pool in self.pools.values()
         ]
         taken = self._spent_on_gone + self._held_back
-        return Snapshot(self.spec, pools, self.row.created_at, taken, not self.disk_full, in_touch, self.row.ending)
+        unheard = frozenset(name for name, account in self.accounts.items() if not self.hears(account))
+        return Snapshot(self.spec, pools, self.row.created_at, taken, not self.disk_full, unheard, self.row.ending)
 
     def forecast(self) -> Forecast | None:
         now = self.tick()
@@ -260,7 +313,7 @@ class LiveRun:
         if pod.row.ready_at is None:
             pod.row.ready_at = self.world.now()
             # After a time away, the pod was ready long before we saw it.
-            if pod.row.created_at >= self.awake_since:
+            if pod.row.created_at >= self.awake_since and pod.offer.paid == self.spec.paid:
                 pod.pool.boots.append(pod.row.ready_at - pod.row.created_at)
 
     def blame(self, pod: LivePod, reason: str, fault: Fault | None) -> None:

@@ -8,6 +8,7 @@ from fleetd.daemon.checkpoints import Checkpoints
 from fleetd.daemon.collect import Collector, cause
 from fleetd.daemon.meter import apply_stop_time
 from fleetd.daemon.pod import LiveAttempt, LivePod
+from fleetd.daemon.recover import recover
 from fleetd.daemon.run import LiveRun
 from fleetd.planner.money import FORCE_MARGINS, grace, seconds_bought, self_stop_in
 from fleetd.results.folder import cell_folder
@@ -24,6 +25,7 @@ _LONGEST_RENEWAL = 60
 _VRAM_PART = 0.85  # a card shows less than its nominal size, by up to an eighth with ECC on
 _LEAST_FREE_GB = 0.25
 _LOG_BYTES = 2**18
+_SIGNED_AT_ONCE = 8  # attempts; signing their addresses holds up the loop
 _PORTS = range(10_000, 30_000)
 
 
@@ -44,6 +46,8 @@ class Session:
 
     async def serve(self) -> None:
         hello = await self._link.hello()
+        if self._pod.row.nonce not in (None, hello.nonce):
+            await recover(self._run, self._pod)
         self._greet(hello)
         async with task_group() as tasks:
             tasks.start_soon(self._give_orders)
@@ -213,7 +217,9 @@ class Session:
         shared |= {variable_name(axis): cell.params[axis] for axis in spec.affinity}
         own = {variable_name(axis): value for axis, value in cell.params.items() if axis not in spec.affinity}
         own |= {"FLEETD_CELL": cell.id, "FLEETD_ATTEMPT": str(attempt.row.number)}
-        return Staged(own, run.queue.work(attempt.place).group, shared, spec.timeout)
+        return Staged(
+            own, run.queue.work(attempt.place).group, shared, spec.timeout, self._checkpoints.addresses(attempt)
+        )
 
     def _orders(self) -> Orders:
         pod = self._pod
@@ -223,12 +229,10 @@ class Session:
             # The result stays on the pod, so that the watchdog parks it if it can.
             drilled, self._drilled = self._drilled, True
             return Orders(timers=None if drilled else (0, 0))
+        due = [each for each in waiting if each.step not in self._staged and not each.recalled]
+        due = list(filter(self._checkpoints.may_stage, due))[: _SIGNED_AT_ONCE if self._run.depot else None]
         return Orders(
-            stage={
-                each.step: self._staged_form(each)
-                for each in waiting
-                if each.step not in self._staged and not each.recalled and self._checkpoints.may_stage(each)
-            },
+            stage={each.step: self._staged_form(each) for each in due},
             take_back=tuple(each.step for each in waiting if each.recalled and each.step not in self._recalled),
             forget=tuple(sorted(self._on_pod - pod.attempts.keys() - self._forgotten)),
             timers=self._timers(at_once=halt),
@@ -238,7 +242,11 @@ class Session:
     def _timers(self, *, at_once: bool) -> tuple[float, float] | None:
         run, row, now = self._run, self._pod.row, self._run.world.now()
         # With no room here the lease runs out, and the pod parks with its results.
-        if not run.spec.provider.paid or run.disk_full or (run.write_errors and self._share >= 0):
+        if (
+            not run.account_of(self._pod).settings.can.stops_itself
+            or run.disk_full
+            or (run.write_errors and self._share >= 0)
+        ):
             return None
         if now < self._renew_at and row.share == self._share and not at_once:
             return None

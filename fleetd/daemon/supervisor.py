@@ -8,15 +8,17 @@ import anyio
 import structlog
 
 from fleetd.daemon import attempts
+from fleetd.daemon.account import Account
 from fleetd.daemon.meter import apply_bill, meter, set_rate
 from fleetd.daemon.pod import Doubt, LivePod
 from fleetd.daemon.reconcile import observe
+from fleetd.daemon.recover import recover
 from fleetd.daemon.run import LiveRun
 from fleetd.daemon.session import Session
 from fleetd.planner.money import grace, may_restart, seconds_bought
-from fleetd.shared.errors import CommandFailed, LinkDown, ProviderError, Refused, Unclear
+from fleetd.shared.errors import BucketDown, CommandFailed, LinkDown, ProviderError, Refused, Unclear
 from fleetd.shared.offers import Address, Order
-from fleetd.shared.states import LINKED, Fault, NoticeKind, PodState
+from fleetd.shared.states import LINKED, AttemptState, Fault, NoticeKind, PodState
 from fleetd.shared.tasks import Backoff
 from fleetd.shared.text import dollars, mask, tail
 from fleetd.store.database import StoreError
@@ -43,6 +45,10 @@ class Supervisor:
         self._started = False  # a start was accepted since it was last up
         self._checked: Doubt | None = None
 
+    @property
+    def _account(self) -> Account:
+        return self._run.account_of(self._pod)
+
     async def supervise(self) -> None:
         pod = self._pod
         if pod.order and not await self._create(pod.order):
@@ -66,15 +72,18 @@ class Supervisor:
 
     async def _create(self, order: Order) -> bool:
         """False when it is certain that there is no pod."""
-        run, pod, account = self._run, self._pod, self._run.account
+        run, pod, account = self._run, self._pod, self._account
         try:
-            listed = await account.provider.rent(order)
+            try:
+                listed = await account.provider.rent(order)
+            finally:
+                pod.market.ordered(pod.offer, account.provider.between_rents)
         except Unclear as error:
-            pod.pool.market.failed(pod.offer, error)
+            pod.market.failed(pod.offer, error)
             run.tell("warning", f"it may or may not have been created ({error}); listings will tell", pod)
             account.keep_until = max(account.keep_until, run.world.now() + LATE_POD_SECONDS)
         except ProviderError as error:
-            pod.pool.market.failed(pod.offer, error)
+            pod.market.failed(pod.offer, error)
             refused = isinstance(error, Refused)
             run.blame(pod, str(error), Fault.REFUSED if refused else None)
             pod.row.spent, pod.row.metered_at = 0, run.world.now()
@@ -83,7 +92,7 @@ class Supervisor:
             return False
         else:
             observe(run, pod, listed)
-            for note in account.provider.notes if run.spec.provider.paid else ():
+            for note in account.provider.notes if pod.offer.paid else ():
                 run.warn_once(note)
         pod.order, pod.settled_at = None, run.world.now() + account.provider.settle
         run.commit()
@@ -95,7 +104,7 @@ class Supervisor:
         began, trouble, self._started = run.world.now(), None, False
         try:
             with pod.interruptible():
-                async with run.world.dial(address) as link:
+                async with run.world.dial(self._account.provider.reach(address, pod.pool.spec.needs)) as link:
                     await Session(run, pod, link).serve()
             pod.link = None
             return
@@ -112,7 +121,7 @@ class Supervisor:
         if pod.link:
             pod.link = None
             log.info("link lost", pod=pod.name, why=mask(trouble or pod.note or "", run.credentials.hidden))
-            run.account.bell.ring()
+            self._account.bell.ring()
             run.bell.ring()
             if run.world.now() - began > 2:
                 self._dials.reset()
@@ -137,7 +146,7 @@ class Supervisor:
             if not (pod.doubt and pod.row.provider_id):
                 return
             with suppress(ProviderError):
-                if (billed := await run.account.provider.billed(pod.row.provider_id, pod.row.created_at)) is not None:
+                if (billed := await self._account.provider.billed(pod.row.provider_id, pod.row.created_at)) is not None:
                     apply_bill(pod, billed, run.world.now())
                 return
 
@@ -148,7 +157,7 @@ class Supervisor:
             await self._check_bill()
             return
         now = run.world.now()
-        if not run.account.healthy:
+        if not self._account.healthy:
             await self._pause(2)
             return
         if run.disk_full or not may_restart(pod.view(run.queue, now), run.views(now)):
@@ -164,7 +173,7 @@ class Supervisor:
         pod.heard_at, pod.starting_until = now, math.inf
         run.commit()
         try:
-            await run.account.provider.resume(row.provider_id)
+            await self._account.provider.resume(row.provider_id)
         except ProviderError as error:
             pod.starting_until = run.world.now() + _LISTING_SECONDS * isinstance(error, Unclear)
             if not isinstance(error, Unclear) and pod.state == PodState.PARKED:
@@ -172,12 +181,12 @@ class Supervisor:
             self._note_refusal(str(error))
         else:
             # Starts that come to nothing must not each be charged a whole settling window.
-            window = _LISTING_SECONDS if self._started else run.account.provider.settle
+            window = _LISTING_SECONDS if self._started else self._account.provider.settle
             pod.starting_until = run.world.now() + window * (pod.state == PodState.PARKED)
             if self._started and pod.state == PodState.PARKED:
-                self._note_refusal(f"{run.spec.provider.name} accepts the start, and still lists it as stopped")
+                self._note_refusal(f"{pod.offer.provider} accepts the start, and still lists it as stopped")
             self._started = True
-        run.account.bell.ring()
+        self._account.bell.ring()
         if pod.state == PodState.PARKED and not pod.vanished:
             await self._pause(max(self._resumes.next(), pod.starting_until - run.world.now()))
 
@@ -194,10 +203,10 @@ class Supervisor:
             self._asked_for_log = True
             await self._keep_boot_log(pod_id)
         try:
-            if await run.account.provider.release(pod_id):
+            if await self._account.provider.release(pod_id):
                 pod.released_at = run.world.now()
             pause, pod.note = _RELEASE_AGAIN_SECONDS, None
-            run.account.bell.ring()
+            self._account.bell.ring()
         except ProviderError as error:
             pause, pod.note = self._releases.next(), f"it can't be terminated yet: {error}"
             self._failed_releases += 1
@@ -205,13 +214,14 @@ class Supervisor:
                 run.tell("warning", f"{pod.note}. fleetd keeps trying", pod)
                 run.commit()
             # A host of one's own costs nothing, so it need not hold up the run for ever.
-            if not run.spec.provider.paid and (pod.forced or pod.in_state > pod.pool.spec.boot_timeout / 10):
+            if not pod.offer.paid and (pod.forced or pod.in_state > pod.pool.spec.boot_timeout / 10):
                 run.tell("warning", "its folder stays on the host until `fleetd reap` can reach it", pod)
                 pod.vanished = True
         pod.leaving_since = pod.leaving_since or run.world.now()
-        overdue = run.world.now() - pod.leaving_since > _STUCK_SECONDS and not pod.vanished
-        if overdue and run.spec.provider.paid and not run.store.has_notice(pod.name):
-            why = pod.note or f"{run.spec.provider.name} still lists it"
+        patience = max(_STUCK_SECONDS, self._account.provider.slow_to_go * (not pod.note))
+        overdue = run.world.now() - pod.leaving_since > patience and not pod.vanished
+        if overdue and pod.offer.paid and not run.store.has_notice(pod.name):
+            why = pod.note or f"{pod.offer.provider} still lists it"
             rate = dollars(pod.row.rate)
             run.notify(NoticeKind.STUCK, f"has a pod that may still bill {rate}/h, {pod.name}: {why}", pod)
             run.commit()
@@ -221,7 +231,7 @@ class Supervisor:
     async def _keep_boot_log(self, pod_id: str) -> None:
         run, pod = self._run, self._pod
         with suppress(ProviderError):
-            if text := mask(await run.account.provider.boot_log(pod_id), run.credentials.hidden):
+            if text := mask(await self._account.provider.boot_log(pod_id), run.credentials.hidden):
                 run.folder.add_to_pod_log(pod.name, f"--- boot\n{text}\n")
                 pod.row.reason = f"{pod.row.reason}\n{tail(text)}"
                 run.tell("warning", f"the provider's log of its start:\n{tail(text)}", pod)
@@ -232,25 +242,50 @@ class Supervisor:
         rate = row.rate
         set_rate(row, 0, run.world.now())
         await self._check_bill()
+        if row.provider_id and pod.state != PodState.TERMINATING:
+            self._explain_loss()
+        await self._recover()
         await run.world.offload(partial(run.folder.clear_staging, pod.name))
         meter(row, run.world.now())
         row.rate = rate
-        if row.provider_id is None:
-            text = "it was never created"
-        else:
-            if pod.state != PodState.TERMINATING:
-                self._explain_loss()
-            text = f"gone, after {dollars(row.spent)}" if run.spec.provider.paid else "gone"
+        text = (
+            "it was never created"
+            if row.provider_id is None
+            else f"gone, after {dollars(row.spent)}"
+            if pod.offer.paid
+            else "gone"
+        )
+        if row.fault == Fault.OUTBID:
+            row.lost_seconds = pod.unsaved_seconds()
         attempts.write_off(run, pod, row.reason or "its pod was lost", blame=row.fault == Fault.LOST)
         run.close(pod, text)
         run.commit()
+        run.world.home.host_key(pod.name).unlink(missing_ok=True)
+
+    async def _recover(self) -> None:
+        run, pod = self._run, self._pod
+        if not ((run.depot or run.spec.verify) and pod.row.nonce):
+            return
+        if pod.state != PodState.TERMINATING:
+            # So that it is given nothing more meanwhile.
+            run.move(pod, PodState.TERMINATING)
+        run.commit()
+        if await recover(run, pod) and run.depot:
+            with suppress(BucketDown):
+                running = {each.cell.id: each for each in pod.in_state_of(AttemptState.RUNNING)}
+                for cell, saved in (await run.depot.checkpoints(running) if running else {}).items():
+                    running[cell].saved_at = max(running[cell].saved_at, saved.at)
+                await run.depot.drop_results(pod.name)
 
     def _explain_loss(self) -> None:
         run, pod = self._run, self._pod
         if pod.doubt:
             reason, fault = "it ended while fleetd could not see it", None
+        elif pod.offer.spot:
+            reason, fault = f"it was outbid: {pod.offer.provider} no longer lists it", Fault.OUTBID
         else:
-            reason = f"it was lost: {run.spec.provider.name} no longer lists it"
+            reason = f"it was lost: {pod.offer.provider} no longer lists it"
             fault = Fault.LOST if pod.row.nonce else Fault.BOOT
         run.blame(pod, reason, fault)
         run.tell("warning", reason, pod)
+        run.commit()

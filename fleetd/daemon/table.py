@@ -11,7 +11,6 @@ import anyio
 from fleetd.daemon import views
 from fleetd.daemon.run import LiveRun
 from fleetd.daemon.views import Json
-from fleetd.results.reuse import values_of
 from fleetd.results.table import tabulate, to_csv
 from fleetd.shared.errors import DiskFull
 from fleetd.shared.states import CellState
@@ -31,18 +30,14 @@ async def pages(store: Store, keys: range) -> list[Sequence[Any]]:
     return found
 
 
-async def _left_out(run: LiveRun, found: Sequence[Sequence[Any]]) -> list[Json]:
-    """The earlier results of the cells that `--limit` leaves out stay in the table."""
-    if not run.spec.partial:
-        return []
-    own = {values_of(cell.params) for page in found for cell in page}
-    stored = await run.world.offload(run.folder.stored_rows)
-    return [row for row in stored if row["state"] == CellState.DONE and values_of(row["params"]) not in own]
+async def _carried(run: LiveRun) -> list[Json]:
+    ids = set(run.spec.carried)
+    return [row for row in await run.world.offload(run.folder.stored_rows) if row["id"] in ids] if ids else []
 
 
 async def write_table(run: LiveRun) -> None:
     found = await pages(run.store, run.keys)
-    earlier = await _left_out(run, found)
+    earlier = await _carried(run)
     axes, metrics = (dict.fromkeys(name for row in earlier for name in row[key]) for key in ("params", "metrics"))
     axes = found[0][0].params | axes
     for page in found:

@@ -10,6 +10,7 @@ from fleetd.daemon.run import LiveRun
 from fleetd.daemon.tally import PHASES, Tally, phases
 from fleetd.planner.forecast import Forecast, Range
 from fleetd.results.unpack import OUT
+from fleetd.shared.kinds import KINDS
 from fleetd.shared.offers import Offer
 from fleetd.shared.states import AttemptState, PodState
 from fleetd.shared.text import describe
@@ -43,6 +44,8 @@ def _pod(pod: LivePod, now: float) -> Json:
     return {
         "name": pod.name,
         "state": pod.state,
+        "provider": pod.offer.provider,
+        "spot": pod.offer.spot,
         "gpu": pod.offer.label,
         "rate": round(pod.row.rate, 6),
         "spend": round(pod.spent(now), 6),
@@ -77,8 +80,8 @@ def setup_cost(pods: Iterable[Pod]) -> Json:
 def _held_up_by(run: LiveRun) -> str | None:
     if run.disk_full:
         return f"fetching is paused: {run.disk_full}"
-    if run.account.error:
-        return str(run.account.error)
+    if run.trouble:
+        return run.trouble
     for state in (PodState.TERMINATING, PodState.PARKED):
         if stuck := _stuck(run, state):
             return f"{stuck.name} is {state}: {stuck.note}"
@@ -103,7 +106,7 @@ def _progress(row: Run, cells: Mapping[str, int]) -> float:
 
 
 def status(store: Store, row: Run, live: LiveRun | None) -> Json:
-    cells = store.count_cells(row.id)
+    cells, providers = store.count_cells(row.id), [row.spec["provider"], *row.spec.get("other_providers", ())]
     state, reason, ahead, pods = str(row.state), row.reason, None, []
     if live:
         ahead, spend, reason, pods = live.forecast(), live.spend, _held_up_by(live), list(live.pods.values())
@@ -122,7 +125,7 @@ def status(store: Store, row: Run, live: LiveRun | None) -> Json:
         "name": row.name,
         "state": state,
         "reason": reason,
-        "provider": row.spec["provider"]["name"],
+        "provider": ",".join(each["name"] for each in providers),
         "results": row.results,
         "cells": {"total": sum(cells.values()), **cells},
         "pods": {
@@ -142,5 +145,5 @@ def status(store: Store, row: Run, live: LiveRun | None) -> Json:
         "_live": live is not None,
         "_ending": row.ending,
         "_seconds": _seconds(row, live.world.now() if live else None),
-        "_paid": row.spec["provider"]["kind"] not in ("local", "ssh"),
+        "_paid": any(KINDS[each["kind"]].paid for each in providers),
     }

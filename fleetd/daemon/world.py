@@ -43,11 +43,15 @@ def open_provider(home: Home, settings: ProviderSettings, key: str | None) -> Pr
         from fleetd.providers.hosts import Hosts
         from fleetd.remote.link import Dialer
 
-        return Hosts(settings, home.id, Dialer(home.ssh_key).run_script)
+        return Hosts(settings, home.id, Dialer(home).run_script)
+    from fleetd.providers.lambda_cloud import Lambda
     from fleetd.providers.runpod import RunPod
-    from fleetd.remote import script
+    from fleetd.providers.vast import Vast
+    from fleetd.remote import script, start_command
 
-    return RunPod(settings, key, script("boot.sh"))
+    if settings.kind == "lambda":
+        return Lambda(settings, key, script("vm.sh"))
+    return (Vast if settings.kind == "vast" else RunPod)(settings, key, start_command(settings.kind))
 
 
 def real_world(home: Home) -> World:
@@ -58,7 +62,7 @@ def real_world(home: Home) -> World:
         home=home,
         now=time.time,
         provider=partial(open_provider, home),
-        dial=Dialer(home.ssh_key).dial,
+        dial=Dialer(home).dial,
         offload=anyio.to_thread.run_sync,
         public_key=ensure_key(home.ssh_key),
         serial=partial(secrets.token_hex, 4),

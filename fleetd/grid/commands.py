@@ -18,8 +18,8 @@ Commands = dict[Place, Script]
 
 _OURS = [f"FLEETD_{name}" for name in ("OUT", "CELL", "ATTEMPT", "POD", "GPUS", "PROGRESS", "PORT", "CHECKPOINT")]
 _TEMPLATE = re.compile(r"\$?\{\{\s*(?:matrix\.|params\.)?([\w.-]+)\s*\}\}|(?<![$\\{])\{([\w.-]+)\}")
-_DOTTED = re.compile(r"\$\{(\w+\.[\w.-]+)\}")
-_FETCHERS = {"cd", "pushd", "git", "tar", "unzip", "curl", "wget", "cp", "ln", "mv", "rsync", "cat", "tee"}
+_DOTTED = re.compile(r"\$\{(\w+[.-][\w.-]+)\}")
+_FETCHERS = {"cd", "pushd", "git", "tar", "unzip", "curl", "wget", "cp", "ln", "mv", "rsync"}
 _ALIKE = 0.75
 # An old bash, as on macOS, would reject what a pod's accepts.
 _PARSE = '((BASH_VERSINFO[0] < 4)) || exec "$BASH" -O extglob -n'
@@ -49,24 +49,30 @@ def _templates(text: str, axes: Collection[str]) -> Iterator[tuple[str, str]]:
     """Each as it is written, and the variable that is meant."""
     for match in (*_TEMPLATE.finditer(text), *_DOTTED.finditer(text)):
         name = variable_name(match[match.lastindex or 1])
-        if meant := next((axis for axis in (name, *axes) if axis in axes and f"{axis}_".startswith(f"{name}_")), None):
+        # Single braces are common in other programs' arguments, so only an axis's very name counts there.
+        meant = name if name in axes else _meant(name, list(axes), []) if "{{" in match[0] else None
+        if meant:
             yield match[0], meant
 
 
 def check_templates(document: Document, grid: GridFile, commands: Commands, axes: Collection[str]) -> None:
     for place, script in commands.items():
         # In quotes it may be for a program, such as a Python f-string, that has the value by another way.
-        has_values = re.search("environ|getenv|ENV", script.code)
-        quoted = [] if has_values else [pair for pair in _templates(script.code, axes) if pair[1] not in script.reads]
+        has_values = re.search(r"\benviron\b|getenv|\bENV(IRON)?\b", script.code)
+        quoted = [
+            (written, name)
+            for written, name in _templates(script.code, axes)
+            if written.startswith(("$", "{{ ")) or not (has_values or name in script.reads)
+        ]
         for written, name in (*_templates(script.bare, axes), *quoted):
             raise document.error(place, f'{place[0]}: there are no templates; for {written} write "${name}"')
     texts: dict[Place, str] = {("env", name): text for name, text in grid.env.items()}
-    texts |= {("outputs", index): text for index, text in enumerate(grid.outputs)}
+    texts |= {(key, index): text for key in ("outputs", "metrics") for index, text in enumerate(getattr(grid, key))}
     for place, text in (texts | {("results",): grid.results or ""}).items():
         found = [*_templates(text, axes), *((f"${name}", name) for name in re.findall(r"\$\{?(\w+)", text))]
         for written, name in (pair for pair in found if pair[1] in axes):
-            if place[0] == "outputs":
-                raise document.error(place, f"outputs: {written} is not expanded here; write * for it")
+            if place[0] in ("outputs", "metrics"):
+                raise document.error(place, f"{place[0]}: {written} is not expanded here; write * for it")
             document.note(place, f'{place[0]}: {written} is not expanded here; only commands see "${name}"')
 
 
@@ -77,6 +83,8 @@ def check_names(
     expansion: Expansion,
     affinity: Collection[str],
     inherited: Mapping[str, str],
+    *,
+    in_image: bool,
 ) -> None:
     """Every variable that a command reads must come from somewhere."""
     axes = [variable_name(name) for name in expansion.cells[0]]
@@ -89,6 +97,8 @@ def check_names(
         key, here = place[0], os.environ if place[0] == "verify" else inherited
         seen = axes if key in ("run", "verify") else shared if key in ("prepare", "service") else []
         for name in script.needs:
+            if key == "verify" and name in _OURS[3:]:
+                raise document.error(place, f"verify runs on this machine, so it has no ${name}")
             if name in seen or (name in known and name not in axes) or name in script.sets:
                 continue
             if name in axes:
@@ -100,7 +110,12 @@ def check_names(
             if name in here or RESERVED.fullmatch(name):
                 continue
             meant = _meant(name, axes, given)
-            if meant and not (opaque and (meant in script.reads or meant in given)):
+            # An image or a sourced file may set it, which is likely if the other name is in use too.
+            other = (meant or "").removeprefix("{").partition("}")[0]
+            may_be_set = opaque or (in_image and name.isupper())
+            if meant and not (
+                may_be_set and (other in given or any(other in each.reads for each in commands.values()))
+            ):
                 raise document.error(place, f'{key}: ${name} is never set; did you mean "${meant}"?')
             if name.islower() and columns and not opaque and not columns & script.reads:
                 names = ", ".join(expansion.columns)
@@ -126,16 +141,18 @@ def check_scripts(document: Document, commands: Commands, shipped: Collection[st
     """A pod's working folder starts with `files` alone."""
     for place, script in commands.items():
         earlier = [each for key, each in commands.items() if key in (("setup",), ("prepare",), place)]
-        if any(_FETCHERS.intersection(each.programs) or each.opaque for each in earlier):
-            continue
+        fetches = any(_FETCHERS.intersection(each.programs) or each.opaque for each in earlier)
         for name in (os.path.normpath(name) for name in script.scripts if re.fullmatch(r"[\w.][\w./+-]*", name)):
             here = (document.folder / name).is_file()
             made = script.code.count(name) > 1 or any(name in each.words for each in earlier if each is not script)
             if made or (here if place == ("verify",) else name in shipped):
                 continue
+            missing = f"{place[0]} uses {name}, which is not shipped"
             if here and not name.startswith((".", "venv/")):
-                raise document.error(place, f'{place[0]} uses {name}, which is not shipped; add it to "files"')
-            if place == ("verify",):
+                if not fetches:
+                    raise document.error(place, f'{missing}; add it to "files"')
+                document.note(place, f'{missing}; add it to "files" unless a command puts it there')
+            elif place == ("verify",) and not fetches:
                 raise document.error(place, f"verify: there is no {name} beside the grid file, where it runs")
-            if "/" not in name:
-                document.note(place, f'{place[0]} uses {name}, which is not in "files"{suggestion(name, shipped)}')
+            elif "/" not in name and not fetches:
+                document.note(place, missing + suggestion(name, shipped))

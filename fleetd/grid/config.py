@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from fleetd.grid.document import Document
 from fleetd.grid.schema import Dollars, Section, Text, Texts, listed
 from fleetd.shared.errors import UserError
 from fleetd.shared.files import expand_home
-from fleetd.shared.keys import KEY_VARIABLES
+from fleetd.shared.kinds import KINDS
 from fleetd.shared.spec import ProviderSettings
 from fleetd.shared.text import suggestion
 
 _BUILT_IN = {
-    "local": ProviderSettings(name="local", kind="local"),
-    "runpod": ProviderSettings(name="runpod", kind="runpod", api_url="https://api.runpod.io/v2"),
+    name: ProviderSettings(name=name, kind=name, api_url=kind.api_url)
+    for name, kind in KINDS.items()
+    if name == "local" or kind.api_url
 }
-_KEYS_OF = {"local": set(), "runpod": {"api_url"}, "ssh": {"hosts", "identity_file", "known_hosts"}}
 _HOST = re.compile(r"([^\s@/-][^\s/]*@)?([\w][\w.-]*|\[[0-9a-fA-F:]+\])(:(?P<port>[0-9]{1,5}))?")
 
 
@@ -58,6 +58,8 @@ class _Provider(Section):
     hosts: Annotated[Texts, AfterValidator(_hosts)] = []
     identity_file: Text | None = None
     known_hosts: Text | None = None
+    min_reliability: Annotated[float, Field(ge=0, le=1)] = 0
+    min_download: Annotated[float, Field(ge=0, le=1e6)] = 0
 
 
 def _webhook(text: str) -> str:
@@ -112,13 +114,15 @@ class Config:
     named: frozenset[str]  # the providers that the file itself lists
     notify: list[Recipient]
 
+    def worth_asking(self, environ: Mapping[str, str]) -> list[ProviderSettings]:
+        """Less the clouds that the user shows no sign of using, as long as some cloud is left."""
+        every = list(self.providers.values())
+        used = [each for each in every if each.name in self.named or has_key(each, environ)]
+        return used if any(each.paid for each in used) else every
+
     def provider(self, name: str) -> ProviderSettings:
         if name in self.providers:
             return self.providers[name]
-        if name in KEY_VARIABLES:
-            raise UserError(
-                f'provider "{name}" is not supported by this version of fleetd; use {" or ".join(self.providers)}'
-            )
         advice = suggestion(name, self.providers) or (
             f"; use one of {', '.join(self.providers)}, or describe your own hosts in {self.path}"
         )
@@ -136,13 +140,13 @@ def load_config(path: Path) -> Config:
 
 def _settings(document: Document, name: str, entry: _Provider) -> ProviderSettings:
     place, kind = ("providers", name), entry.kind or name
-    if kind not in _KEYS_OF:
-        advice = suggestion(kind, _KEYS_OF) or '; for your own machines write "kind: ssh"'
+    if kind not in KINDS:
+        advice = suggestion(kind, KINDS, 0.75) or '; for your own machines write "kind: ssh"'
         raise document.error(
-            (*place, "kind"), f'provider "{name}": this version has the kinds {", ".join(_KEYS_OF)}{advice}'
+            (*place, "kind"), f'provider "{name}": this version has the kinds {", ".join(KINDS)}{advice}'
         )
     given: dict[str, Any] = entry.model_dump(exclude_unset=True, exclude={"kind"})
-    for key in given.keys() - _KEYS_OF[kind]:
+    for key in given.keys() - KINDS[kind].settings:
         raise document.error((*place, key), f'"{key}" does not apply to a {kind} provider; remove it')
     if kind == "ssh" and not entry.hosts:
         raise document.error(place, f'provider "{name}" needs "hosts", such as [gpu1, me@gpu2:2222]')
@@ -150,6 +154,10 @@ def _settings(document: Document, name: str, entry: _Provider) -> ProviderSettin
         given[key] = str(document.path.parent / expand_home(given[key]))
     defaults = _BUILT_IN[kind].model_dump() if kind in _BUILT_IN else {}
     return ProviderSettings.model_validate(defaults | given | {"name": name, "kind": kind})
+
+
+def has_key(provider: ProviderSettings, environ: Mapping[str, str]) -> bool:
+    return provider.key_variable is None or bool(environ.get(provider.key_variable, "").strip())
 
 
 def provider_key(provider: ProviderSettings, environ: Mapping[str, str]) -> str | None:

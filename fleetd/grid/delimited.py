@@ -20,7 +20,7 @@ _MOST_TITLES = 10
 _SEPARATOR_LINE = re.compile(r'\A"?sep=(.)"?[,;\t]*$', re.MULTILINE | re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[+-]?[0-9][0-9. \xa0]*,[0-9]+([eE][+-]?[0-9]+)?")
 _TOTALS = re.compile(r"(grand |sub)?totals?:?", re.IGNORECASE)
-_UNIT = re.compile(r"|-+|\([^\d,]*\)")
+_UNIT = re.compile(r"|:?-+:?|\([^\d,]*\)")
 _GROUPED = re.compile(r"[+-]?[1-9][0-9]{0,2}([, \xa0\u202f'][0-9]{3})+(\.[0-9]+)?")
 
 
@@ -61,7 +61,7 @@ def _layout(path: Path, text: str, separator: str, used: Collection[str]) -> _La
         names, apart = rows[titles], lines[titles + 1][0] > lines[titles][0] + 1
         prose = not all(map(VARIABLE.fullmatch, names))
         header_below = any(name in used for row in rows[titles + 1 : _MOST_TITLES] for name in row)
-        if not ((len(names) == 1 < width) or (prose and (header_below or (apart and len(names) != width)))):
+        if not ((len(names) == 1 < width) or header_below or (prose and apart and len(names) != width)):
             break
         titles += 1
     names, body = (rows[titles], lines[titles:]) if rows else ([], [])
@@ -82,8 +82,8 @@ def read_table(path: Path, text: str, used: Collection[str], notes: list[str]) -
         # So that the message names the one column at fault, not the whole line.
         layout = max(layouts, key=lambda each: (each.used, each.even * each.columns, each.first))
     # A space between a closing quote and the separator is harmless, and the strict reader would refuse it.
-    padded = re.search(f'" +([{re.escape(layout.separator)}]|$)', text, re.MULTILINE) and text.count('"') % 2 == 0
-    lines = _lines(path, text, layout.separator, strict=not padded)
+    text = re.sub(rf'("(?:[^"]|"")*+")( +(?=[{re.escape(layout.separator)}\n]|\Z))?', r"\1", text)
+    lines = _lines(path, text, layout.separator, strict=True)
     titles = list(islice(lines, layout.titles))
     if not (head := next(lines, None)):
         return

@@ -5,19 +5,23 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 
-from fleetd.grid.axes import Sources
 from fleetd.grid.commands import Commands
 from fleetd.grid.document import Document
+from fleetd.grid.matrix import Expansion
 from fleetd.shared.spec import RunSpec, filled_values, fingerprint
 
 Digests = dict[str, str]
 
 
-def split(document: Document, packed: Digests, sources: Sources) -> tuple[Digests, dict[str, Digests]]:
+def split(
+    document: Document, packed: Digests, expansion: Expansion, commands: Commands
+) -> tuple[Digests, dict[str, Digests]]:
     """Those of every cell, and for each value from a glob its own. So one more value changes no other cell."""
     common: Digests = {}
     inputs: dict[str, Digests] = {}
-    values = {os.path.normpath(value): value for value in sources.matches}
+    sources, named = expansion.sources, {word for script in commands.values() for word in script.words}
+    in_use = {value for cell in expansion.cells for value in cell.values()} if sources.matches else set()
+    values = {os.path.normpath(value): value for value in sources.matches if value in in_use}
     lists = sources.files | ({document.path.resolve()} if document.on_disk else set())
     names = {path.name for path in lists} | {document.path.name}
     for name, digest in packed.items():
@@ -27,10 +31,10 @@ def split(document: Document, packed: Digests, sources: Sources) -> tuple[Digest
         owners = [values[part] for part in map(str, (path, *path.parents)) if part in values] if values else []
         for value in owners:
             inputs.setdefault(value, {})[name] = digest
-        if not owners:
+        if not owners or name in named:
             common[name] = digest
     for value, place in sources.matches.items():
-        if value not in inputs and not value.startswith("/"):
+        if value in in_use and value not in inputs and not value.startswith("/"):
             document.note(place, f'"{value}" is not shipped, so pods get only its name; add it to "files"')
             break
     return common, inputs

@@ -94,8 +94,9 @@ class Document:
         self._values += 1
         if len(place) > MAX_DEPTH or self._values > MAX_VALUES:
             raise self.error(place[:2], f"more than {MAX_VALUES:,} values, or nested more than {MAX_DEPTH} deep")
-        if hasattr(value, "columns") and hasattr(value, "to_dict"):
-            value = value.to_dict("records")
+        if hasattr(value, "columns") and hasattr(value, "convert_dtypes"):
+            # A column of whole numbers with a gap in it has become one of floats.
+            value = value.convert_dtypes().to_dict("records")
         if value is None or isinstance(value, bool):
             return "" if value is None else str(value).lower()
         if isinstance(value, str | Number | Path):
@@ -186,8 +187,6 @@ def _unknown_key(model: Any, place: Place, key: str) -> str:
             next(parts)
         model = _section_in(annotation)
     name = str(place[-1])
-    if name in getattr(model, "UNSUPPORTED", ()):
-        return f'"{key}" is not supported by this version of fleetd; remove it'
     if advice := getattr(model, "FOREIGN", {}).get(name):
         return f'unknown key "{key}"; {advice}'
     known = list(model.model_fields)

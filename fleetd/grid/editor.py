@@ -35,7 +35,6 @@ _SHAPES: dict[str, Json] = {
     "when": _RULE,
     "gpus": {"anyOf": [_SCALAR, _closed(("min", "max"), ["max"])]},
     "service": {"anyOf": [{"type": "string"}, {"$ref": "#/$defs/Service"}]},
-    "provider": _one_or_many({"type": "string"}),
 }
 
 

@@ -10,11 +10,13 @@ from pathlib import Path
 from typing import IO
 
 from fleetd.grid import bundle, digests, overrides
+from fleetd.grid.bucket import SECRET_VARIABLES, bucket_access
 from fleetd.grid.checks import check_keys, check_variables
 from fleetd.grid.commands import Commands, check_names, check_scripts, check_templates, read_commands
 from fleetd.grid.config import Config, provider_key
 from fleetd.grid.document import Document
 from fleetd.grid.matrix import affinity_names, expand
+from fleetd.grid.pods import NAME_A_PROVIDER, choose_providers, is_smoke_test, needs_of
 from fleetd.grid.schema import DEFAULT_CANARY, GridFile
 from fleetd.grid.selection import select
 from fleetd.shared.errors import UserError
@@ -23,7 +25,6 @@ from fleetd.shared.keys import all_keys, without_keys
 from fleetd.shared.spec import (
     CellSpec,
     Credentials,
-    Needs,
     ProviderSettings,
     Recipe,
     RunSpec,
@@ -33,10 +34,6 @@ from fleetd.shared.spec import (
 )
 from fleetd.shared.text import variable_name
 
-DEFAULT_PAID_PODS = 4
-DEFAULT_IMAGES = {"runpod": "runpod/pytorch:1.0.3-cu1281-torch291-ubuntu2404"}
-DEFAULT_IMAGE_CUDA = "12.8"  # on an older driver the default image's container never starts
-_NAME_A_PROVIDER = 'a grid that names a GPU must name a provider; add "provider: runpod" (or local) to pods'
 # A shell sets these itself, and some refuse to be given them.
 _NOT_INHERITED = {"_", "PWD", "OLDPWD", "SHLVL", "SHELLOPTS", "BASHOPTS", "UID", "EUID", "PPID", "FLEETD_TAG"}
 
@@ -51,7 +48,7 @@ class Flags:
 @dataclass(frozen=True)
 class Grid:
     document: Document
-    spec: RunSpec  # `max_pods` is 0 where it depends on the slots there are
+    spec: RunSpec  # `max_pods` is 0 where the grid leaves it open
     cells: list[CellSpec]
     commands: Commands
 
@@ -59,7 +56,7 @@ class Grid:
     def digest(self) -> str:
         spec = self.spec
         checks = [spec.metrics, spec.verify] if spec.metrics or spec.verify else []
-        return fingerprint([spec.provider.name, spec.outputs, sorted(cell.id for cell in self.cells), *checks])
+        return fingerprint([spec.provider_names, spec.outputs, sorted(cell.id for cell in self.cells), *checks])
 
 
 def open_grid(path: Path) -> Document:
@@ -74,23 +71,25 @@ def load_grid(
     commands = read_commands(document, grid)
     expansion = expand(document, grid, {name for script in commands.values() for name in script.reads})
     params, affinity = expansion.cells, affinity_names(document, expansion, grid.affinity)
-    provider = _provider(document, grid, flags, config)
+    providers = choose_providers(document, grid.pods, flags.provider, config)
+    paid, local = any(each.paid for each in providers), all(each.kind == "local" for each in providers)
     check_variables(document, grid, params[0], environ)
     check_keys(document, commands, params, environ)
     check_templates(document, grid, commands, [variable_name(name) for name in params[0]])
-    check_names(document, grid, commands, expansion, affinity, environ if provider.kind == "local" else {})
-    needs = _needs(grid, provider, environ)
+    check_names(document, grid, commands, expansion, affinity, environ if local else {}, in_image=paid)
+    needs = needs_of(document, grid.pods, providers, environ)
     merged = overrides.merge(document, grid, params)
     estimates = [overrides.estimates(document, each, params) for each in merged]
-    variants = [_variant(document, each.grid, provider, flags, environ) for each in merged if grid.overrides]
+    variants = [_variant(document, each.grid, providers, flags, environ) for each in merged if grid.overrides]
 
     file = document.folder / document.path.name
     name = grid.name or (file.parent.name if file.stem == "grid" else file.stem) or "grid"
     results = _results_folder(document, file.parent / expand_home(grid.results or f"results/{name}"))
     shipped = select(document, grid.files, skip=[results, home])
     check_scripts(document, commands, shipped)
-    packed = bundle.pack(shipped, archive, all_keys(environ))
-    common, inputs = digests.split(document, packed, expansion.sources)
+    bucket_keys = {key for key in [environ.get("AWS_SECRET_ACCESS_KEY", "")] if grid.bucket and len(key) >= 16}
+    packed = bundle.pack(shipped, archive, all_keys(environ) | bucket_keys)
+    common, inputs = digests.split(document, packed, expansion, commands)
 
     recipe = Recipe(
         run=grid.run,
@@ -101,20 +100,23 @@ def load_grid(
         env=grid.env,
         image=needs.image,
         files=common,
+        smoke=is_smoke_test(grid.pods, providers),
     )
     spec = RunSpec(
         name=name,
         results=str(results),
         recipe=recipe,
-        provider=provider,
+        provider=providers[0],
+        other_providers=tuple(providers[1:]),
+        bucket=None if recipe.smoke else grid.bucket,
         needs=needs,
-        max_pods=flags.max_pods or grid.pods.max or (DEFAULT_PAID_PODS if provider.paid else 0),
+        max_pods=flags.max_pods or grid.pods.max or 0,
         budget=flags.budget or grid.limits.budget or config.budget,
         outputs=tuple(grid.outputs),
         secrets=tuple(grid.secrets),
         retries=grid.retries,
         timeout=grid.timeout,
-        canary=(DEFAULT_CANARY * provider.paid if grid.canary is None else grid.canary) or None,
+        canary=(DEFAULT_CANARY * paid if grid.canary is None else grid.canary) or None,
         boot_timeout=grid.pods.boot_timeout,
         setup_timeout=grid.pods.setup_timeout,
         lease=grid.limits.lease,
@@ -139,12 +141,12 @@ def load_grid(
 
 
 def _variant(
-    document: Document, grid: GridFile, provider: ProviderSettings, flags: Flags, environ: Mapping[str, str]
+    document: Document, grid: GridFile, providers: list[ProviderSettings], flags: Flags, environ: Mapping[str, str]
 ) -> Variant:
     if grid.pods.gpu and not (grid.pods.provider or flags.provider):
-        raise document.error(("overrides",), _NAME_A_PROVIDER)
+        raise document.error(("overrides",), NAME_A_PROVIDER)
     return Variant(
-        needs=_needs(grid, provider, environ),
+        needs=needs_of(document, grid.pods, providers, environ),
         env=grid.env,
         timeout=grid.timeout,
         retries=grid.retries,
@@ -158,12 +160,16 @@ def gather_credentials(spec: RunSpec, environ: Mapping[str, str], document: Docu
         if not environ.get(name):
             message = f"secret {name} is not set; export it in this shell first"
             raise document.error(("secrets", index), message) if document else UserError(message)
+    local = any(provider.kind == "local" for provider in spec.providers)
+    inherited = _inherited(environ) if local or spec.verify else {}
     return Credentials(
         key=provider_key(spec.provider, environ),
         secrets={name: environ[name] for name in spec.secrets},
-        environ=_inherited(environ) if spec.provider.kind == "local" or spec.verify else {},
+        environ={name: value for name, value in inherited.items() if not (spec.bucket and name in SECRET_VARIABLES)},
         ssh_agent=environ.get("SSH_AUTH_SOCK"),
         provider=spec.provider,
+        others=tuple((provider, provider_key(provider, environ)) for provider in spec.other_providers),
+        bucket=bucket_access(spec.bucket, spec.name) if spec.bucket else None,
     )
 
 
@@ -174,40 +180,6 @@ def _inherited(environ: Mapping[str, str]) -> dict[str, str]:
         for name, value in without_keys(environ).items()
         if name not in _NOT_INHERITED and not re.search("[\ud800-\udfff]", name + value)
     }
-
-
-def _provider(document: Document, grid: GridFile, flags: Flags, config: Config) -> ProviderSettings:
-    if flags.provider:
-        return config.provider(flags.provider)
-    if grid.pods.provider is None and grid.pods.gpu:
-        raise document.error(("pods", "gpu"), _NAME_A_PROVIDER)
-    try:
-        return config.provider(grid.pods.provider or "local")
-    except UserError as error:
-        raise document.error(("pods", "provider"), str(error)) from None
-
-
-def _needs(grid: GridFile, provider: ProviderSettings, environ: Mapping[str, str]) -> Needs:
-    pods = grid.pods
-    visible = environ.get("CUDA_VISIBLE_DEVICES") if provider.kind == "local" else None
-    if provider.kind == "local" and pods.provider not in (None, provider.name):
-        # `--provider local` on another provider's grid is a smoke test: it takes what this machine has.
-        return Needs(visible_gpus=visible)
-    default_image = DEFAULT_IMAGES.get(provider.kind)
-    least, most = pods.gpus or (None, None)
-    return Needs(
-        gpu=tuple(pods.gpu),
-        min_gpus=least,
-        max_gpus=most,
-        min_vram=pods.min_vram,
-        min_ram=pods.min_ram,
-        max_price=pods.max_price,
-        min_cuda=pods.min_cuda or (DEFAULT_IMAGE_CUDA if default_image and not pods.image else None),
-        image=(pods.image or default_image) if default_image else None,
-        registry=pods.registry,
-        disk=pods.disk,
-        visible_gpus=visible,
-    )
 
 
 def _results_folder(document: Document, path: Path) -> Path:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from fleetd.grid.axes import SEARCH
+from fleetd.grid.bucket import parse_bucket
 from fleetd.grid.units import parse_count, parse_dollars, parse_duration, parse_size, parse_switch
 from fleetd.shared.spec import HARNESSES
 from fleetd.shared.text import suggestion
@@ -74,16 +75,16 @@ def _cuda(text: str) -> str:
     return text if "." in text else f"{text}.0"
 
 
-def _one_provider(value: object) -> object:
-    if isinstance(value, list) and len(value) != 1:
-        raise ValueError("a list of providers is not supported by this version of fleetd; name one")
-    return value[0] if isinstance(value, list) else value
+def _switch(value: object) -> bool:
+    if (switch := parse_switch(value)) is None:
+        raise ValueError("must be true or false")
+    return switch
 
 
-def _no_spot(value: object) -> bool:
-    if parse_switch(value) is not False:
-        raise ValueError("spot pods are not supported by this version of fleetd; remove the key")
-    return False
+def _cloud(text: str) -> str:
+    if text.lower() not in ("secure", "community"):
+        raise ValueError("must be secure or community")
+    return text.lower()
 
 
 Text = Annotated[str, AfterValidator(_filled)]
@@ -99,7 +100,6 @@ def _key(default: Any, meaning: str) -> Any:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
-    UNSUPPORTED: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -108,9 +108,7 @@ class Section(BaseModel):
 
 
 class Pods(Section):
-    UNSUPPORTED = ("volume",)
-
-    provider: Annotated[Text, BeforeValidator(_one_provider)] | None = None
+    provider: Texts = []
     max: Annotated[int, BeforeValidator(parse_count)] | None = None
     gpu: Texts = []
     gpus: Annotated[tuple[int, int], BeforeValidator(_gpu_range)] | None = None
@@ -121,7 +119,10 @@ class Pods(Section):
     image: Text | None = None
     registry: Text | None = None
     disk: Size = 50
-    spot: Annotated[bool, BeforeValidator(_no_spot)] = False
+    spot: Annotated[bool, BeforeValidator(_switch)] = False
+    cloud: Annotated[str, AfterValidator(_cloud)] = "secure"
+    regions: Texts = []
+    volume: Text | None = None
     boot_timeout: Duration = 600
     setup_timeout: Duration = 1800
 
@@ -156,7 +157,6 @@ class Override(Section):
 
 
 class GridFile(Section):
-    UNSUPPORTED = ("bucket",)
     FOREIGN: ClassVar[dict[str, str]] = dict.fromkeys(
         ("method", "parameters", "program", "early_terminate"),
         f'this looks like a W&B sweep. List its values under "matrix". With distributions {SEARCH}',
@@ -191,6 +191,9 @@ class GridFile(Section):
     retries: Retries = _key(1, "Further attempts after a cell's own failure")
     results: Text | None = _key(None, "The results folder")
     canary: Annotated[float, BeforeValidator(_canary)] | None = _key(None, "How long one pod runs alone, or false")
+    bucket: Annotated[str, AfterValidator(parse_bucket)] | None = _key(
+        None, "s3://NAME/FOLDER, for results and checkpoints"
+    )
     pods: Pods = Pods()
     limits: Limits = Limits()
     overrides: Annotated[list[Override], BeforeValidator(listed)] = _key([], "Other settings for some of the cells")

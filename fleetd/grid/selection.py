@@ -4,6 +4,7 @@ import glob
 import os
 import re
 from collections.abc import Collection, Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from pathspec import GitIgnoreSpec
@@ -46,9 +47,15 @@ def select(document: Document, entries: list[str], skip: Collection[Path]) -> di
                 place, f'files: "{entry}" does not exist{advice or "; paths are relative to the grid file"}'
             )
         try:
-            for match in matches:
-                for path in walker.named(Path(os.path.normpath(base / match)), base):
-                    chosen[path.relative_to(base).as_posix()] = path
+            paths = [Path(os.path.normpath(base / match)) for match in matches]
+            if "**" in entry and matches != [entry]:
+                # It reaches into folders, so it takes only what naming them would.
+                top = base.joinpath(*takewhile(lambda part: not glob.has_magic(part), Path(entry).parts))
+                wanted = set(paths)
+                found = [path for path in walker.named(top, base) if wanted.intersection([path, *path.parents])]
+            else:
+                found = [path for each in paths for path in walker.named(each, base)]
+            chosen |= {path.relative_to(base).as_posix(): path for path in found}
         except OSError as error:
             raise document.error(place, f"files: can't read {error.filename}: {error.strerror}") from error
     held = {str(folder) for name in chosen for folder in Path(name).parents} | chosen.keys()

@@ -11,6 +11,7 @@ from fleetd.shared.text import VARIABLE
 
 _BASH = Language(tree_sitter_bash.language())
 _INTERPRETER = re.compile(r"python[0-9.]*|bash|sh|node|Rscript|julia")
+_LAUNCHERS = {"torchrun", "accelerate", "deepspeed", "uv", "inspect"}
 _SETTERS = {"read", "readarray", "mapfile", "getopts", "printf", "let", "env", "wait"}
 _QUOTES = {"string", "raw_string", "ansi_c_string", "heredoc_body"}
 _HAS_FALLBACK = re.compile(r"\$\{\w+:?[-=?+]")
@@ -94,5 +95,7 @@ def _note_command(script: Script, node: Node) -> None:
         script.scripts.append(program)
     elif _INTERPRETER.fullmatch(program):
         script.scripts += [word for word in arguments if word != "-u"][:1]
+    elif program in _LAUNCHERS and (launched := [word for word in arguments if word.endswith(".py")]):
+        script.scripts.append(launched[0])
     elif program.startswith(("pip", "uv")) and "-r" in arguments[:-1]:
         script.scripts.append(arguments[arguments.index("-r") + 1])

@@ -108,7 +108,7 @@ def _pool_ends(want: Want, coming: int, random: np.random.Generator) -> tuple[Fl
     rented_at = np.array([*[0] * len(pool.active), *(wait - pool.boot_seconds for wait in waits)])
     # A pod that would come too late to get a cell is not rented.
     ends[:, len(pool.active) :] *= ends[:, len(pool.active) :] > free[:, len(pool.active) :]
-    rates = np.array([*(pod.rate for pod in pool.active), *[want.rate] * coming])
+    rates = np.array([*(pod.rate for pod in pool.active), *want.rates(coming)])
     return ends, np.maximum(0, ends - rented_at) @ rates / 3600
 
 
@@ -121,7 +121,7 @@ def _preparing(want: Want, coming: int) -> float:
 def _losses(snapshot: Snapshot, ends: Floats, now: float, random: np.random.Generator) -> Floats:
     """The seconds that pods lost from now on would add, at the rate at which this run has lost them."""
     pools, age = snapshot.pools, now - snapshot.started_at
-    lost = sum(past.fault == Fault.LOST for pool in pools for past in pool.past)
+    lost = sum(past.fault in (Fault.LOST, Fault.OUTBID) for pool in pools for past in pool.past)
     pods = [pod for pool in pools for pod in pool.active]
     if not lost or not pods or age <= 0:
         return np.zeros(_DRAWS)

@@ -7,10 +7,11 @@ from statistics import median
 from fleetd.planner.model import PodView, Pool
 from fleetd.planner.work import Work
 from fleetd.shared.offers import Offer
-from fleetd.shared.states import Fault
+from fleetd.shared.states import BAD_LUCK, Fault
 
 # Renting stops at MAX_STRIKES, so a grid that can't work costs two pods, and bad hosts get three tries.
-STRIKES = {Fault.SETUP: 6, Fault.CELLS: 6, Fault.BOOT: 4, Fault.HOST: 4, Fault.REFUSED: 2, Fault.LOST: 1, Fault.SLOW: 0}
+STRIKES = {Fault.SETUP: 6, Fault.CELLS: 6, Fault.BOOT: 4, Fault.HOST: 4, Fault.REFUSED: 2, Fault.LOST: 1}
+STRIKES |= {Fault.SLOW: 0, Fault.OUTBID: 0}
 MAX_STRIKES = 12
 SUSPECT_STREAK = 2  # from here on a pod gets one cell at a time, each unlike those that failed
 BAD_STREAK = 5
@@ -23,7 +24,7 @@ _SLOW_CELLS = 2
 
 
 def may_replace(pool: Pool) -> bool:
-    faults = sum(pod.fault not in (None, Fault.LOST) for pod in pool.past)
+    faults = sum(pod.fault not in BAD_LUCK for pod in pool.past)
     return pool.strikes < MAX_STRIKES and faults < 2 * pool.spec.max_pods + 6
 
 
@@ -33,7 +34,7 @@ def is_given_up(pool: Pool) -> bool:
 
 
 def can_rent(pool: Pool) -> bool:
-    return may_replace(pool) and not (pool.offers and not usable_offers(pool))
+    return may_replace(pool) and not (pool.offers and pool.all_heard and not usable_offers(pool))
 
 
 def bad_locations(pool: Pool) -> frozenset[str]:
@@ -42,19 +43,28 @@ def bad_locations(pool: Pool) -> frozenset[str]:
 
 
 def cost_of_work(pool: Pool, offer: Offer) -> float:
-    return offer.rate * pool.slowness(offer)
+    useful = 1 - pool.spot_loss * offer.spot
+    return offer.rate * pool.slowness(offer) / max(useful, 1e-6)
 
 
 def usable_offers(pool: Pool) -> list[Offer]:
-    """Best first. On one's own machines an offer is a host, so one that keeps failing is dropped."""
-    faults = Counter(pod.offer for pod in pool.past if pod.fault not in (None, Fault.LOST))
-    if pool.spec.provider.paid:
-        refusals = Counter(pod.offer for pod in pool.past if pod.fault == Fault.REFUSED)
-        offers = [offer for offer in pool.offers if refusals[offer.key] < _FAULTS_PER_OFFER]
-        return sorted(offers, key=lambda offer: (faults[offer.key] >= _FAULTS_PER_OFFER, cost_of_work(pool, offer)))
-    doubts = Counter(pod.offer for pod in pool.past)
-    offers = [offer for offer in pool.offers if faults[offer.key] < _FAULTS_PER_OFFER]
-    return sorted(offers or pool.offers, key=lambda offer: doubts[offer.key])
+    """Best first: the free ones, then by work for the dollar."""
+    faulty = [pod for pod in pool.past if pod.fault not in BAD_LUCK]
+    faults, doubts = Counter(pod.offer for pod in faulty), Counter(pod.offer for pod in pool.past)
+    # On one's own machines an offer is a host, so one that keeps failing is dropped.
+    free = [offer for offer in pool.offers if not offer.paid and faults[offer.id] < _FAULTS_PER_OFFER]
+    free = free if free or pool.spec.paid else list(pool.offers)
+    refusals = Counter(pod.offer for pod in faulty if pod.fault == Fault.REFUSED)
+    paid = [offer for offer in pool.offers if offer.paid and refusals[offer.id] < _FAULTS_PER_OFFER]
+    # While pods keep failing, each try goes to the provider that has failed least.
+    failures = Counter(pod.offer[0] for pod in faulty if pool.strikes)
+    avoid = bad_locations(pool)
+
+    def rank(offer: Offer) -> tuple[bool, int, bool, float]:
+        shunned = faults[offer.id] >= _FAULTS_PER_OFFER or offer.location in avoid
+        return offer.provider in pool.closed, failures[offer.provider], shunned, cost_of_work(pool, offer)
+
+    return [*sorted(free, key=lambda offer: doubts[offer.id]), *sorted(paid, key=rank)]
 
 
 def _proven_elsewhere(pool: Pool, pod: PodView) -> bool:
@@ -63,11 +73,11 @@ def _proven_elsewhere(pool: Pool, pod: PodView) -> bool:
 
 def can_be_blamed(pool: Pool, pod: PodView) -> bool:
     """Another pod is worth a try only if it can be on another machine."""
-    return pool.spec.provider.paid or _proven_elsewhere(pool, pod)
+    return pool.spec.paid or _proven_elsewhere(pool, pod)
 
 
 def is_suspect(pool: Pool, pod: PodView) -> bool:
-    return len(pod.failed) >= SUSPECT_STREAK and (pool.spec.provider.paid or len(pool.offers) > 1)
+    return len(pod.failed) >= SUSPECT_STREAK and (pool.spec.paid or len(pool.offers) > 1)
 
 
 def is_bad(pool: Pool, pod: PodView, *, out_of_work: bool = False) -> bool:
@@ -97,12 +107,12 @@ def probe(pod: PodView, candidates: Sequence[Work]) -> Work:
 
 def is_slow(pool: Pool, pod: PodView) -> bool:
     """Far slower than its peers on the same GPU, with enough work left for a new pod to repay its start."""
-    if pod.passed < _SLOW_CELLS or not pool.spec.provider.paid or pod.slowness < 1.1:
+    if pod.passed < _SLOW_CELLS or not pod.offer.paid or pod.slowness < 1.1:
         return False
     peers = [
         other.slowness
         for other in pool.active
-        if other.offer.key == pod.offer.key and other.passed and other is not pod
+        if other.offer.label == pod.offer.label and other.passed and other is not pod
     ]
     if not peers or (ratio := pod.slowness / median(peers)) < _SLOW:
         return False

@@ -59,7 +59,7 @@ class PodView:
 class PastPod:
     """A pod that had a fault, or a failed cell at its end."""
 
-    offer: str
+    offer: tuple[str, str]  # its id
     location: str
     fault: Fault | None
 
@@ -77,7 +77,10 @@ class Pool:
     offers: Sequence[Offer] = ()
     mixed_env: bool = False
     shopped: bool = False  # whether the provider was asked for offers yet
-    may_rent: bool = False  # the offers and the listing are fresh, and no pause is in force
+    may_rent: bool = False  # no provider's answer is worth waiting for
+    closed: Collection[str] = ()  # providers whose offers or listing are stale, or where a pause is in force
+    all_heard: bool = True  # every provider has had some offer
+    spot_loss: float = 0  # the part of spot pods' time that went for nothing
     finished: int = 0
     boot: float | None = None  # measured seconds from renting a pod to its first cell
     prepares: Mapping[int, float] = field(default_factory=dict)  # measured seconds to take up a group
@@ -99,7 +102,7 @@ class Pool:
 
     @property
     def boot_seconds(self) -> float:
-        return BOOT_GUESS[self.spec.provider.paid] if self.boot is None else self.boot
+        return BOOT_GUESS[self.spec.paid] if self.boot is None else self.boot
 
     def sure(self, seconds: float) -> float:
         """Nothing is refused on the user's estimate alone, so this is 0 until a cell has been measured."""
@@ -150,7 +153,7 @@ class Snapshot:
     started_at: float = 0
     spent_on_gone: float = 0
     may_assign: bool = True
-    in_touch: bool = True  # the provider answers; if not, a pod with no link may have stopped long ago
+    unheard: Collection[str] = ()  # providers on which a pod with no link may have stopped long ago
     ending: RunState | None = None
 
     @cached_property

@@ -8,6 +8,7 @@ from fleetd.planner.model import Abandon, Action, Finish, PassCanary, PodView, P
 from fleetd.planner.money import DRAIN_MARGINS, FORCE_MARGINS, Purse
 from fleetd.planner.sizing import Want
 from fleetd.planner.slices import Dealer
+from fleetd.shared.offers import Offer
 from fleetd.shared.states import LINKED, STARTING, Fault, PodState, RunState
 from fleetd.shared.text import dollars, duration
 
@@ -20,7 +21,7 @@ def plan(snapshot: Snapshot, now: float) -> list[Action]:
     wants = sizing.wants(snapshot, purse, now)
     if not snapshot.pods and (finish := _finish(snapshot, wants, purse)):
         return [finish]
-    actions: list[Action] = [*purse.grants(held_back=sum(want.later * want.rate for want in wants))]
+    actions: list[Action] = [*purse.grants(held_back=sum(want.paid_later * want.rate for want in wants))]
     leaving = [verdict for pool in pools for pod in pool.pods if (verdict := _verdict(snapshot, pool, pod, purse))]
     if leaving := leaving or [retire for pool in pools for retire in _unneeded(pool)]:
         return actions + leaving
@@ -37,35 +38,37 @@ def _shopping(snapshot: Snapshot, wants: Sequence[Want], purse: Purse) -> Iterat
     room = snapshot.spec.max_pods - len(snapshot.pods)
     if all(pool.in_canary for pool in snapshot.pools):
         room = min(room, 1 - len(snapshot.pods))
-    used = Counter(pod.offer.key for pod in snapshot.pods)
+    used = Counter(pod.offer.id for pod in snapshot.pods)
     for want in sorted(wants, key=lambda want: (len(want.pool.pods), want.rate)):
         pool = want.pool
         allowed = min(want.pods, room, 1 - len(pool.pods) if pool.in_canary else room)
         if allowed <= 0:
             # It may be left out only because it is sold out, or the offers that the money can pay for are.
             yield from [Shop(pool.id)] * bool(pool.queue and not pool.pods and (not snapshot.pods or not want.in_stock))
-        elif not (pool.may_rent and want.in_stock):
+        elif not (pool.may_rent and (offers := [each for each in want.in_stock if each.provider not in pool.closed])):
             yield Shop(pool.id)
-        elif pool.spec.provider.paid:
-            # One at a time: each answer says whether the offer has more.
-            offer, wanted = want.in_stock[0], sum(each.later for each in wants)
-            share = purse.first_share(offer.rate, wanted)
-            yield Rent(pool.id, offer, share, purse.margin(offer.rate), health.bad_locations(pool))
-            return
-        else:
-            rentals: list[Rent | Shop] = list(_free_slots(want, allowed, used))
+        elif want.free or not pool.spec.paid:
+            free = [offer for offer in offers if not offer.paid]
+            rentals: list[Rent | Shop] = list(_free_slots(pool, free, min(allowed, want.free or allowed), used))
             room -= len(rentals)
             yield from rentals or [Shop(pool.id)]
+        elif sum(pod.offer.paid for pod in snapshot.pods) < (snapshot.spec.max_paid or snapshot.spec.max_pods):
+            # One at a time: each answer says whether the offer has more.
+            offer, wanted = offers[0], sum(each.paid_later for each in wants)
+            share = purse.first_share(offer.rate, wanted)
+            yield Rent(pool.id, offer, share, purse.margin(offer.rate), health.bad_locations(pool))
+            yield from [Shop(pool.id)] * bool(pool.closed)
+            return
 
 
-def _free_slots(want: Want, allowed: int, used: Counter[str]) -> Iterator[Rent]:
-    avoid = health.bad_locations(want.pool)
+def _free_slots(pool: Pool, offers: Sequence[Offer], allowed: int, used: Counter[tuple[str, str]]) -> Iterator[Rent]:
+    avoid = health.bad_locations(pool)
     for _ in range(allowed):
-        if free := [offer for offer in want.in_stock if offer.elastic or used[offer.key] < (offer.slots or 1)]:
+        if free := [offer for offer in offers if offer.elastic or used[offer.id] < (offer.slots or 1)]:
             # Spread out, so that one bad host can't make the grid look bad.
-            offer = min(free, key=lambda offer: (offer.location in avoid, used[offer.key]))
-            used[offer.key] += 1
-            yield Rent(want.pool.id, offer, 0, 0, avoid)
+            offer = min(free, key=lambda offer: (offer.location in avoid, used[offer.id]))
+            used[offer.id] += 1
+            yield Rent(pool.id, offer, 0, 0, avoid)
 
 
 def _dead_end(want: Want, purse: Purse) -> Finish | None:
@@ -91,7 +94,8 @@ def _finish(snapshot: Snapshot, wants: Sequence[Want], purse: Purse) -> Finish |
 
 def _verdict(snapshot: Snapshot, pool: Pool, pod: PodView, purse: Purse) -> Retire | Abandon | None:
     spec, left = pool.spec, purse.left(pod)
-    if not (snapshot.in_touch or pod.linked or (snapshot.ending and pod.active) or not pod.holds_work):
+    heard = pod.linked or pod.offer.provider not in snapshot.unheard
+    if not (heard or (snapshot.ending and pod.active) or not pod.holds_work):
         return None
     if pod.state == PodState.PARKED and not pod.holds_work:
         return Retire(pod.name, "it stopped, with nothing to fetch")

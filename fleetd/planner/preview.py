@@ -58,7 +58,7 @@ class Preview:
         if not fit.measured:
             # With nothing else to go on, the user's estimate is taken at its word.
             fit = replace(fit, noise=1e-6, covariance=fit.covariance * 0)
-        free = [Offer("", "", 0, 0)]
+        free = [Offer("", "", 0, 0, slots=spec.max_pods)]
         pools = [
             Pool(number, own, self._queue.lineup(number), fit, offers=self._offers.get(number) or free)
             for number, own in spec.pools.items()
@@ -67,7 +67,7 @@ class Preview:
 
     def _option(self, snapshot: Snapshot) -> Option:
         wants = sizing.wants(snapshot, Purse(snapshot), 0)
-        rate = sum(want.pods * want.rate for want in wants)
+        rate = sum(sum(want.rates(want.pods)) for want in wants)
         return Option(sum(want.pods for want in wants), rate, forecast(snapshot, 0))
 
     def chosen(self) -> Option:

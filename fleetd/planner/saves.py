@@ -6,12 +6,18 @@ from fleetd.shared.saved import Saved
 
 QUIET_SECONDS = 2
 _QUIET_IF_OPEN = 15
+_AS_MUCH = 0.9
 # A subfolder is most often one checkpoint, of use only when whole. A log in it must not hold it up for ever.
 _PATIENCE = {True: 120, False: 5}
 
 
 def _group(name: str) -> str:
     return name.partition("/")[0] if "/" in name else ""
+
+
+def _kind(name: str) -> str:
+    """A log is no stand-in for a subfolder, nor for weights."""
+    return "/" if "/" in name else "".join(filter(str.isalpha, name.rpartition(".")[2]))
 
 
 class Saves:
@@ -22,14 +28,19 @@ class Saves:
         self._waiting: dict[str, float] = {}  # by group
 
     def look(self, listing: Mapping[str, Saved], now: float, *, ended: bool, exited: bool) -> dict[str, Saved]:
-        """Those to copy. A cell that was killed may have left a file half written, and one that `exited` has not."""
+        """Those to copy. A cell that `exited` was not killed."""
         self._since = {
             name: last if (last := self._since.get(name)) and last[0] == saved else (saved, now)
             for name, saved in listing.items()
         }
         news = {name: saved for name, saved in listing.items() if not self._is_home(name, saved)}
         if exited:
-            return news
+            # It may have failed in the middle of a save, which leaves a file shorter than the last.
+            return {
+                name: saved
+                for name, saved in news.items()
+                if saved.renamed or saved.size >= self._held.get(name, (0,))[0]
+            }
         finished = {name: saved for name, saved in news.items() if self._is_finished(saved, now - self._since[name][1])}
         busy = {_group(name) for name in news.keys() - finished.keys()}
         self._waiting = {group: self._waiting.get(group, now) for group in busy & set(map(_group, finished))}
@@ -41,9 +52,19 @@ class Saves:
         return {name: saved for name, saved in finished.items() if _group(name) not in held_up}
 
     def superseded(self, listing: Mapping[str, Saved], arrived: Mapping[str, Saved]) -> list[str]:
-        """A cell may delete its old checkpoint before the new one is whole, so the old one goes only for a new."""
-        whole = all(name in arrived or self._is_home(name, saved) for name, saved in listing.items())
-        return sorted(self._held.keys() - listing.keys()) if listing and (arrived or whole) else []
+        """A cell may delete its old checkpoint before the new is whole, so it goes only for as much that is newer."""
+        home = {name: saved for name, saved in listing.items() if name in arrived or self._is_home(name, saved)}
+        gone: dict[str, list[str]] = {}
+        for name in sorted(self._held.keys() - listing.keys()):
+            gone.setdefault(_group(name) or name, []).append(name)
+        dropped = []
+        for names in gone.values():
+            size, time = sum(self._held[name][0] for name in names), max(self._held[name][1] for name in names)
+            newer = [
+                saved.size for name, saved in home.items() if saved.modified >= time and _kind(name) == _kind(names[0])
+            ]
+            dropped += names * bool(newer and sum(newer) >= _AS_MUCH * size)
+        return dropped
 
     def note(self, arrived: Mapping[str, Saved], dropped: list[str]) -> None:
         self._copied |= arrived

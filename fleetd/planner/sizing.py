@@ -1,7 +1,8 @@
 """How many more pods each pool should have, and of which offer."""
 
 import math
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,6 +24,7 @@ class Want:
     offers: list[Offer]  # all that may be used, best first
     pods: int = 0
     later: int = 0  # the most that it may come to want; a share is never taken back, so money is kept for them
+    free: int = 0  # of both, the slots that cost nothing, in a run that also rents
 
     @property
     def in_stock(self) -> list[Offer]:
@@ -30,9 +32,16 @@ class Want:
 
     @property
     def rate(self) -> float:
-        return next(
-            (offer.rate for offer in [*self.in_stock, *self.offers, *(pod.offer for pod in self.pool.pods)]), 0.0
-        )
+        """Of the next pod that is paid for."""
+        offers = [*self.in_stock, *self.offers, *(pod.offer for pod in self.pool.pods)]
+        return next((offer.rate for offer in offers if offer.paid), 0.0)
+
+    def rates(self, pods: int) -> list[float]:
+        return [0.0] * min(pods, self.free) + [self.rate] * max(0, pods - self.free)
+
+    @property
+    def paid_later(self) -> int:
+        return max(0, self.later - self.free)
 
     @property
     def coming(self) -> int:
@@ -64,7 +73,7 @@ def _repaying(pool: Pool) -> float:
     """The most pods of which the last would still work for as long as it took to start."""
     if (work := _work_for_sizing(pool)) is None:
         return math.inf
-    boot, prepare = (pool.boot or 0) * pool.spec.provider.paid, pool.prepare_seconds() or 0
+    boot, prepare = (pool.boot or 0) * pool.spec.paid, pool.prepare_seconds() or 0
     if not pool.grouped:
         return _fleet_for(pool, work, boot + prepare)
     # A group that no pod has begun must be prepared once anyway.
@@ -115,19 +124,34 @@ def _ceiling(snapshot: Snapshot, want: Want, now: float) -> int:
     if within := snapshot.spec.finish_within:
         time = _AIM * (within - (now - snapshot.started_at))
         # Where the best buy can't make it, a GPU that is measured to be faster may.
-        want.offers.sort(key=lambda offer: _needed(pool, time, offer) > snapshot.spec.max_pods)
+        want.offers.sort(
+            key=lambda offer: (offer.provider in pool.closed, _needed(pool, time, offer) > snapshot.spec.max_pods)
+        )
         fleet = min(fleet, _needed(pool, time, next(iter(want.in_stock), None)))
-    return int(max(0, min(want.later, fleet - len(pool.active))))
+    return int(max(0, min(want.later, max(want.free, fleet - len(pool.active)))))
+
+
+def _take_stock_of_slots(snapshot: Snapshot, want: Want) -> None:
+    """In a run that also rents, a host whose slots are all in use is as good as sold out."""
+    used, closed = Counter(pod.offer.id for pod in snapshot.pods), want.pool.closed
+    left = {offer.id: (offer.slots or 1) - used[offer.id] for offer in want.in_stock if not offer.paid}
+    left = {key: slots for key, slots in left.items() if slots > 0 and not (want.pool.may_rent and key[0] in closed)}
+    want.offers = [offer if offer.paid or offer.id in left else replace(offer, stock="none") for offer in want.offers]
+    want.free = sum(left.values())
 
 
 def wants(snapshot: Snapshot, purse: Purse, now: float) -> list[Want]:
     """`pods.max` is shared out by work. A pool that is sold out gets only the places that others leave."""
     found = [Want(pool, health.usable_offers(pool)) for pool in snapshot.pools]
-    ceilings = {}
+    ceilings, renting = {}, sum(pod.offer.paid for pool in snapshot.pools for pod in pool.active)
     for want in found:
         # One whose every offer was refused must not keep a place from the others.
         room = 0 if want.pool.offers and not want.offers else _room(snapshot, want.pool)
-        want.later = room and purse.affordable(room, want.rate, least_work(want.pool))
+        if snapshot.spec.paid and not all(offer.paid for offer in want.offers):
+            _take_stock_of_slots(snapshot, want)
+        want.free = min(want.free, room)
+        paid = min(room - want.free, (snapshot.spec.max_paid or room + renting) - renting)
+        want.later = want.free + (paid > 0 and purse.affordable(paid, want.rate, least_work(want.pool)))
         ceilings[want.pool.id] = want.later and _ceiling(snapshot, want, now)
 
     def claim(want: Want) -> tuple[bool, bool, float]:

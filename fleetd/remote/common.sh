@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# For runner.sh and step.sh. $root is set first.
+# For runner.sh, step.sh and bucket.sh. $root is set first.
 #
 #   job/  work/          the shipped commands and files
 #   data/                survives a stop, where the provider allows
@@ -106,3 +106,32 @@ end_service() {
     end_family service "$server" "$root/pipe.service" "$root/pipe.service"
     rm -f "$root/service"
 }
+
+sum_of() { if have sha256sum; then sha256sum "$1"; else shasum -a 256 "$1"; fi | cut -d ' ' -f 1; }
+
+# Prints a tar of the paths. Their checksums go to stderr, so that they are computed meanwhile and need no room.
+pack() {
+    # A checkpoint is left as it is: its cell still runs, and chmod would make a file look finished.
+    [ "${PWD##*/}" = checkpoints ] || chmod -R u+rX "$@" 2>/dev/null
+    if have sha256sum; then sum=sha256sum; else sum="shasum -a 256"; fi
+    # openssl is slower to start, and several times faster on a large file.
+    if have openssl; then large="openssl dgst -sha256 -r"; else large=$sum; fi
+    # shellcheck disable=SC2086
+    { find "$@" -type f ! -size +8192 -exec $sum {} + && find "$@" -type f -size +8192 -exec $large {} +; } >&2 &
+    COPYFILE_DISABLE=1 tar -cf - "$@" && wait $!
+}
+
+has_saved() {
+    for saved in "$data/checkpoints/$1"/out/* "$data/checkpoints/$1"/out/.[!.]*; do [ -e "$saved" ] && return 0; done
+    return 1
+}
+
+# Prints the files of step $1's checkpoint, and those of them that are open for writing.
+list_saved() (
+    has_saved "$1" && cd "$data/checkpoints/$1/out" || exit 0
+    if stat -c %s . >/dev/null 2>&1; then set -- -c 'file %s %Y %i|%y|%z|%n/'; else set -- -f 'file %z %m %i|%Fm|%Fc|%N/'; fi
+    # A file may go between find and stat.
+    find . \( -type f -o -type l \) -exec stat "$@" {} + 2>/dev/null
+    # shellcheck disable=SC2010
+    ls -l /proc/[0-9]*/fd 2>/dev/null | grep -F " -> $(pwd -P)/" | sed -n 's/^l.w/open /p'
+)

@@ -3,14 +3,14 @@
 import math
 import re
 from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from pathlib import Path
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar, cast
 
 import anyio
 
 from fleetd.shared.errors import CommandFailed, LinkDown
-from fleetd.shared.files import expand_home
+from fleetd.shared.files import expand_home, write_atomically
+from fleetd.shared.home import Home
 from fleetd.shared.offers import Address
 from fleetd.shared.ssh import asyncssh
 from fleetd.shared.text import printable
@@ -100,13 +100,14 @@ class Command:
 class Connection:
     def __init__(self, ssh: asyncssh.SSHClientConnection) -> None:
         self._ssh = ssh
+        self.enter: str | None = None
         self._quickest_open = math.inf  # two round trips
         self._channels = anyio.Semaphore(MAX_CHANNELS)
 
     @asynccontextmanager
     async def open(self, command: str, patience: float = COMMAND_SECONDS) -> AsyncIterator[Command]:
         async with self._channels:
-            began = anyio.current_time()
+            began, command = anyio.current_time(), f"{self.enter} {command}" if self.enter else command
             window = _WINDOW_BYTES[self._quickest_open > _FAR_SECONDS]
             process = await _within(COMMAND_SECONDS, self._ssh.create_process(command, encoding=None, window=window))
             self._quickest_open = min(self._quickest_open, anyio.current_time() - began)
@@ -138,14 +139,14 @@ def _existing(files: list[str]) -> list[str]:
     return [file for file in files if expand_home(file).exists()]
 
 
-def _options(address: Address, home_key: Path) -> dict[str, Any]:
+def _options(address: Address, home: Home) -> dict[str, Any]:
     options: dict[str, Any] = {"port": address.port or (), "username": address.user or ()}
-    if address.host_key:
-        pinned = [asyncssh.import_public_key(address.host_key)]
+    if address.host_key or address.first_use:
+        host_key = home.known_host_key(address)
         return options | {
             "config": None,
-            "known_hosts": (pinned, [], []),
-            "client_keys": [str(home_key)],
+            "known_hosts": ([asyncssh.import_public_key(host_key)], [], []) if host_key else None,
+            "client_keys": [str(home.ssh_key)],
             "agent_path": None,
             "gss_host": None,
         }
@@ -167,11 +168,11 @@ def _options(address: Address, home_key: Path) -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def connect(address: Address, home_key: Path) -> AsyncIterator[Connection]:
+async def connect(address: Address, home: Home) -> AsyncIterator[Connection]:
     try:
         opening = asyncssh.connect(
             address.host,
-            **_options(address, home_key),
+            **_options(address, home),
             # The default, chacha20, costs up to 1.7 times the CPU.
             encryption_algs="^aes128-gcm@openssh.com",
             compression_algs=["none", "zlib@openssh.com"],
@@ -187,6 +188,10 @@ async def connect(address: Address, home_key: Path) -> AsyncIterator[Connection]
     except ValueError as error:
         raise LinkDown(f"the SSH configuration or a key can't be read: {error}") from error
     try:
+        if address.first_use and not home.known_host_key(address) and (shown := ssh.get_server_host_key()):
+            # With a full disk it goes unremembered, which must not keep a pod from being drained.
+            with suppress(OSError):
+                write_atomically(home.host_key(address.first_use), shown.export_public_key(), replace=False)
         yield Connection(ssh)
     finally:
         ssh.abort()

@@ -5,7 +5,7 @@ import io
 import re
 import secrets
 import shlex
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import cache, partial
 from pathlib import Path
@@ -19,10 +19,12 @@ from fleetd.remote import script, wire
 from fleetd.remote.connection import CHUNK_BYTES, MAX_REPLY_BYTES, Command, Connection, connect
 from fleetd.shared import cards
 from fleetd.shared.errors import BadCopy, CommandFailed, LinkDown
+from fleetd.shared.home import Home
 from fleetd.shared.link import Hello, Job, Link, Orders, Report, Sums
 from fleetd.shared.offers import Address
 from fleetd.shared.saved import Saved
 from fleetd.shared.tasks import task_group
+from fleetd.shared.text import tail
 
 T = TypeVar("T")
 
@@ -33,7 +35,7 @@ FETCH_SILENCE_SECONDS = 600  # checksums of large files can end long after the a
 @cache
 def _installer() -> str:
     """Writes the scripts unless they are current, so that a pod with a full disk can still be drained."""
-    scripts = {name: script(name) for name in ("common.sh", "step.sh", "runner.sh")}
+    scripts = {name: script(name) for name in ("common.sh", "step.sh", "bucket.sh", "runner.sh")}
     version = hashlib.sha256("".join(scripts.values()).encode()).hexdigest()[:16]
     writes = "".join(
         f"printf %s {shlex.quote(text)} >.new.$$ && mv -f .new.$$ {name} || exit 1\n" for name, text in scripts.items()
@@ -57,9 +59,9 @@ class _Stream(io.RawIOBase):
 
 
 class SshLink:
-    def __init__(self, connection: Connection, folder: str) -> None:
-        self._connection = connection
-        self._folder = ("" if folder.startswith("/") else "~/") + shlex.quote(folder)
+    def __init__(self, connection: Connection, address: Address) -> None:
+        self._connection, folder = connection, address.folder
+        self._folder = "." if address.enter else ("" if folder.startswith("/") else "~/") + shlex.quote(folder)
 
     def _verb(self, *words: str) -> str:
         return f"sh {self._folder}/runner.sh {shlex.join(words)}"
@@ -109,6 +111,11 @@ class SshLink:
 
     async def restore(self, step: str, folder: Path) -> None:
         await self._connection.run(self._verb("restore", step), wire.folder_archive(folder, CHUNK_BYTES))
+
+    async def restore_from(self, step: str, addresses: Mapping[str, str]) -> None:
+        await self._connection.run(
+            f"sh {self._folder}/bucket.sh restore {step}", [wire.address_lines(addresses).encode()]
+        )
 
     async def _pull(self, under: str, paths: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
         errors = b""
@@ -164,14 +171,17 @@ class _Reports:
 
 
 class Dialer:
-    def __init__(self, home_key: Path) -> None:
-        self._home_key = home_key
+    def __init__(self, home: Home) -> None:
+        self._home = home
 
     @asynccontextmanager
     async def dial(self, address: Address) -> AsyncIterator[Link]:
-        async with connect(address, self._home_key) as connection:
-            yield SshLink(connection, address.folder)
+        async with connect(address, self._home) as connection:
+            if address.gate and (word := (await connection.run_script(address.gate)).strip()) != "ready":
+                raise LinkDown(tail(word, 1))
+            connection.enter = address.enter
+            yield SshLink(connection, address)
 
     async def run_script(self, address: Address, text: str) -> str:
-        async with connect(address, self._home_key) as connection:
+        async with connect(address, self._home) as connection:
             return await connection.run_script(text)

@@ -41,9 +41,7 @@ throughput() {
         [ -f "$marker" ] && read -r _ lead ended <"$marker" && [ -n "$lead" ] && [ -z "$ended" ] || continue
         files=$data/attempts/${marker##*/}
         if [ -f "$files.use" ] && read -r use <"$files.use"; then echo "gpu $use"; fi
-        for saved in "$data/checkpoints/${marker##*/}"/out/* "$data/checkpoints/${marker##*/}"/out/.[!.]*; do
-            if [ -e "$saved" ]; then echo saving && break; fi
-        done
+        if has_saved "${marker##*/}" && ! in_bucket "${marker##*/}"; then echo saving; fi
         printf 'progress %s ' "${marker##*/}"
         if [ -f "$files.progress" ]; then tail -c 100 "$files.progress" | tr '\r\n' '\t\f'; fi
         printf '\nlog '
@@ -80,7 +78,7 @@ end_runner() {
     # Its steps are subshells, which carry its tag.
     end_family runner "" ""
     settle "$1"
-    rm -f "$root/busy"
+    rm -f "$root"/busy*
 }
 
 # shellcheck source=fleetd/remote/step.sh
@@ -185,6 +183,10 @@ stage() {
     [ -f "$data/claims/$1" ] || printf %s "$2" >"$data/inbox/$1" || exit 1
 }
 
+allow() {
+    [ -f "$data/claims/$1" ] || (umask 077 && printf %s "$2" >"$data/attempts/$1.urls") || exit 1
+}
+
 commit() {
     set -- "$data"/inbox/*
     if [ -f "$1" ]; then
@@ -205,7 +207,7 @@ take_back() {
 forget() {
     for step; do
         set -- "$@" "$data/spool/$step" "$data/markers/$step" "$data/attempts/$step" "$data/checkpoints/$step"
-        for suffix in pid gpu use cause active over progress; do set -- "$@" "$data/attempts/$step.$suffix"; done
+        for suffix in pid gpu use cause active over progress urls pushed; do set -- "$@" "$data/attempts/$step.$suffix"; done
         shift
     done
     rm -rf "$@" 2>/dev/null
@@ -227,27 +229,14 @@ verb_orders() {
     report
 }
 
-# The checksums go to stderr, so that they are computed meanwhile and need no room on a full disk.
 verb_fetch() {
-    cd "$data/$1" && set -- && eval "$(cat)" && [ $# -gt 0 ] || exit 1
-    # A checkpoint is left as it is: its cell still runs, and chmod would make a file look finished.
-    [ "${PWD##*/}" = checkpoints ] || chmod -R u+rX "$@" 2>/dev/null
-    if have sha256sum; then sum=sha256sum; else sum="shasum -a 256"; fi
-    # openssl is slower to start, and several times faster on a large file.
-    if have openssl; then large="openssl dgst -sha256 -r"; else large=$sum; fi
-    # shellcheck disable=SC2086
-    { find "$@" -type f ! -size +8192 -exec $sum {} + && find "$@" -type f -size +8192 -exec $large {} +; } >&2 &
-    COPYFILE_DISABLE=1 tar -cf - "$@" && wait $!
+    cd "$data/$1" && set -- && eval "$(cat)" && [ $# -gt 0 ] && pack "$@"
 }
 
-verb_saved() {
-    cd "$data/checkpoints/$1/out" 2>/dev/null || return 0
-    if stat -c %s . >/dev/null 2>&1; then set -- -c 'file %s %Y %i|%y|%z|%n/'; else set -- -f 'file %z %m %i|%Fm|%Fc|%N/'; fi
-    # A file may go between find and stat.
-    find . \( -type f -o -type l \) -exec stat "$@" {} + 2>/dev/null
-    # shellcheck disable=SC2010
-    ls -l /proc/[0-9]*/fd 2>/dev/null | grep -F " -> $(pwd -P)/" | sed -n 's/^l.w/open /p'
-}
+# Whether step $1's checkpoints go from here to the bucket.
+in_bucket() { [ ! -f "$data/checkpoints/$1/unsent" ] && grep -qs '^index ' "$data/attempts/$1.urls"; }
+
+verb_saved() { in_bucket "$1" || list_saved "$1"; }
 
 verb_restore() {
     if [ -f "$data/spool/$1" ] || [ -f "$data/claims/$1" ]; then exec cat >/dev/null; fi

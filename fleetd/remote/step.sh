@@ -191,6 +191,23 @@ start_service() {
 
 show_service_log() { { echo "--- the end of the service's log" && tail -n 30 "$root/service.log"; } >>"$log" 2>/dev/null; }
 
+start_saving() {
+    [ -f "$folder.urls" ] && grep -qs '^index ' "$folder.urls" || return 0
+    FLEETD_TAG=$nonce/runner/saver sh "$root/bucket.sh" keep_saving "$step" </dev/null &
+    saver=$!
+}
+
+# The next attempt of a cell that failed by itself wants its latest checkpoint.
+stop_saving() {
+    [ -n "$saver" ] || return 0
+    kill "$saver" 2>/dev/null
+    has_saved "$step" || return 0
+    end_family runner/saver "" ""
+    if [ "$cause" = exit ] && [ "$code" != 0 ] && [ "$code" -le 128 ] && [ ! -f "$root/halted" ]; then
+        sh "$root/bucket.sh" save "$step" </dev/null
+    fi
+}
+
 get_ready() {
     [ -n "$group" ] || return 0
     # The last group's service goes first, so that `prepare` finds the GPU free.
@@ -210,7 +227,7 @@ get_ready() {
 [ -d "$folder/out" ] && [ -d "$data/checkpoints/$step/out" ] || mkdir -p "$folder/out" "$data/checkpoints/$step/out" || exit 1
 [ -p "$pipe" ] || mkfifo "$pipe" || exit 1
 clock
-began=$now prepared='' lead=0 hushed=''
+began=$now prepared='' lead=0 hushed='' saver=''
 # News of very short cells is gathered for a moment, which costs both ends far less.
 if [ -n "$group" ] && [ -f "$root/hush" ] && read -r told <"$root/hush" && [ $((now - told)) -lt 40 ]; then hushed=yes; fi
 if get_ready; then
@@ -219,12 +236,14 @@ if get_ready; then
     began=$now
     mark "$step" "$began $lead" "$hushed" || exit 1
     case $step in setup | check) phase=$step ;; *) phase=run ;; esac
+    start_saving
     if ! run_phase "$phase" "$limit" && [ "$phase" = run ] && [ -f "$root/job/service" ]; then
         # A service on its way out may still be a process, so it is given a moment.
         sleep 0.2
         serving || cause=outage
         show_service_log
     fi
+    stop_saving
 fi
 gpu=unknown
 if [ -f "$folder.gpu" ]; then read -r gpu <"$folder.gpu"; fi
@@ -236,4 +255,5 @@ elif [ -z "$hushed" ]; then
     echo "$ended" >"$root/hush"
 fi
 mark "$step" "$began $lead $ended $code ${cause:-timeout} ${gpu:-unknown}" "$hushed" || exit 1
+if [ -f "$folder.urls" ] && [ "$cause" != halt ]; then sh "$root/bucket.sh" result "$step" </dev/null & fi
 case $step in setup | check) [ "$code $cause" = "0 exit" ] ;; esac

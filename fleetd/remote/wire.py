@@ -6,7 +6,7 @@ import re
 import shlex
 import tarfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -92,6 +92,10 @@ def _spool_file(staged: Staged) -> str:
     return f'{head}{exports(staged.shared)}[ "$FLEETD_PHASE" = run ] || return 0\n{exports(staged.variables)}'
 
 
+def address_lines(addresses: Mapping[str, str]) -> str:
+    return "".join(f"{name} {address}\n" for name, address in addresses.items())
+
+
 def orders_script(orders: Orders) -> str:
     lines = []
     if orders.timers:
@@ -101,6 +105,8 @@ def orders_script(orders: Orders) -> str:
         lines.append(f"forget {shlex.join(orders.forget[start : start + _FORGET_AT_ONCE])}")
     if orders.take_back:
         lines.append(f"take_back {shlex.join(orders.take_back)}")
+    allowed = {step: staged.addresses for step, staged in orders.stage.items() if staged.addresses}
+    lines += [f"allow {step} {shlex.quote(address_lines(addresses))}" for step, addresses in allowed.items()]
     lines += [f"stage {step} {shlex.quote(_spool_file(staged))}" for step, staged in orders.stage.items()]
     if orders.stage:
         lines.append("commit")

@@ -128,7 +128,7 @@ class ResultsFolder:
         return list(rows.values())
 
     def checkpoint(self, cell_id: str, params: Mapping[str, str]) -> Path:
-        return self.path / CHECKPOINTS / cell_folder(cell_id, params)
+        return self.path / CHECKPOINTS / cell_folder(cell_id, dict(sorted(params.items())))
 
     def drop_checkpoint(self, cell_id: str, params: Mapping[str, str]) -> None:
         shutil.rmtree(self.checkpoint(cell_id, params), ignore_errors=True)

@@ -1,6 +1,7 @@
 """Reads the scores that lm-evaluation-harness and Inspect write."""
 
 import json
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -63,7 +64,7 @@ def lm_eval(out: Path) -> Scores:
             with _reading(path, "lm-eval result"):
                 if isinstance(data := _load(path), dict) and isinstance(data.get("results"), dict):
                     runs.append((float(data.get("date") or 0), path, data))
-    found: dict[tuple[str, str], Scores] = {}
+    by_shots: dict[tuple[str, str], dict[object, Scores]] = {}
     for _, path, data in sorted(runs, key=lambda run: run[:2]):
         with _reading(path, "lm-eval result"):
             for task, fields in data["results"].items():
@@ -71,7 +72,13 @@ def lm_eval(out: Path) -> Scores:
                 if scores:
                     samples = (data.get("n-samples") or {}).get(task, {}).get("effective")
                     scores = {name: None if value == "N/A" else value for name, value in scores.items()}
-                    found[str(data.get("model_name")), task] = scores | ({"samples": samples} if samples else {})
+                    tries = by_shots.setdefault((str(data.get("model_name")), task), {})
+                    tries[(data.get("n-shot") or {}).get(task)] = scores | ({"samples": samples} if samples else {})
+    found = {
+        (model, f"{task}.{shots}-shot" if len(tries) > 1 else task): scores
+        for (model, task), tries in by_shots.items()
+        for shots, scores in tries.items()
+    }
     if not found:
         raise BadOutput('lm-eval saved no scores; give it --output_path "$FLEETD_OUT"')
     return _by_task(found)
@@ -81,7 +88,7 @@ def _start_of(path: Path) -> bytes:
     if not path.is_file():
         return b""
     with path.open("rb") as file:
-        return file.read(64)
+        return file.read(128)
 
 
 def _header(path: Path) -> Any:
@@ -95,6 +102,8 @@ def _header(path: Path) -> Any:
 
 
 def is_inspect_log(path: Path) -> bool:
+    if path.suffix == ".json":
+        return bool(re.match(rb'\s*\{\s*"version":\s*\d+,\s*"status":\s*"\w+",\s*"eval"', _start_of(path)))
     return path.suffix == ".eval" and _start_of(path).startswith(b"PK")
 
 
@@ -126,7 +135,9 @@ def inspect_logs(paths: list[Path]) -> Scores:
 
 
 def inspect(out: Path) -> Scores:
-    return inspect_logs([path for suffix in ("eval", "json") for path in out.rglob(f"*.{suffix}") if path.is_file()])
+    return inspect_logs(
+        [path for path in out.rglob("*") if path.is_file() and (path.suffix == ".eval" or is_inspect_log(path))]
+    )
 
 
 def _inspect_scores(results: dict[str, Any]) -> Scores:

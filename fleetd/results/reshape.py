@@ -3,7 +3,7 @@
 import operator
 import re
 from collections.abc import Callable, Sequence
-from statistics import fmean, stdev
+from statistics import mean, stdev
 from typing import Any
 
 from fleetd.results.table import Lines, Row, as_text, axis_names, headings, metric_names
@@ -83,6 +83,7 @@ def _with_its_fields(flag: str, rows: Sequence[Row], word: str) -> list[str]:
         axis
         for axis in axes
         if axis.startswith(f"{prefix}_")
+        and len({row["params"].get(axis) for row in rows}) > 1
         and kinds == len({(row["params"].get(name), row["params"].get(axis)) for row in rows})
     ]
     return list(dict.fromkeys([name, *fields, *along]))
@@ -96,20 +97,29 @@ def _grouped(rows: Sequence[Row], without: Sequence[str]) -> list[tuple[dict[str
     return [(dict(zip(axes, values, strict=True)), group) for values, group in groups.items()]
 
 
+def _spread(numbers: Sequence[float]) -> float | None:
+    try:
+        return stdev(numbers) if len(numbers) > 1 else None
+    except OverflowError:
+        return None
+
+
 def mean_over(rows: Sequence[Row], words: Sequence[str]) -> list[Row]:
     """The spread is the sample's standard deviation."""
     over = [name for word in words for name in _with_its_fields("--mean-over", rows, word)]
     means: list[Row] = []
     for params, group in _grouped(rows, over):
         done, metrics = [row for row in group if row["state"] == "done"], dict[str, Any]()
-        for name in metric_names(done):
+        for name in (names := metric_names(done)):
             values = [row["metrics"].get(name) for row in done]
             numbers = [
                 number for value in values if not isinstance(value, str) and (number := _number(value)) is not None
             ]
             if numbers:
-                metrics |= {name: fmean(numbers), f"{name}.std": stdev(numbers) if len(numbers) > 1 else None}
-                metrics |= {f"{name}.n": len(numbers)} if len(numbers) < len(done) else {}
+                # The cells' own "acc.std" must not be taken for the spread of "acc".
+                own = f"metrics.{name}" if name.endswith((".std", ".n")) and name.rpartition(".")[0] in names else name
+                metrics |= {own: mean(numbers), f"{own}.std": _spread(numbers)}
+                metrics |= {f"{own}.n": len(numbers)} if len(numbers) < len(done) else {}
         state = "done" if len(done) == len(group) else "partial" if done else group[0]["state"]
         totals = {key: round(sum(row[key] or 0 for row in group), 6) for key in ("seconds", "cost")}
         means.append(
@@ -143,7 +153,8 @@ def pivot(rows: Sequence[Row], word: str) -> list[Row]:
     def label(row: Row) -> str:
         return " ".join(row["params"].get(axis, "") for axis in shown).strip() or '""'
 
-    rows = [{**row, "metrics": row["metrics"] | ({"n": row["n"]} if "n" in row else {})} for row in rows]
+    counted = "cells.n" if "n" in metric_names(rows) else "n"
+    rows = [{**row, "metrics": row["metrics"] | ({counted: row["n"]} if "n" in row else {})} for row in rows]
     names, columns = metric_names(rows), dict[str, dict[str, None]]()
     for row in rows:
         columns.setdefault(label(row), {}).update(dict.fromkeys(row["metrics"]))

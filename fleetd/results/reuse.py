@@ -16,19 +16,23 @@ Values = frozenset[tuple[str, str]]
 _HISTORY = 2000
 
 
-def values_of(params: Mapping[str, str]) -> Values:
+def _values_of(params: Mapping[str, str]) -> Values:
     return frozenset((variable_name(name), value) for name, value in filled_values(params).items())
 
 
 def _by_values(stored: Iterable[Stored]) -> dict[Values, list[Stored]]:
     found: dict[Values, list[Stored]] = {}
-    for entry in sorted(stored, key=lambda entry: -entry[1].started_at):
-        found.setdefault(values_of(entry[1].params), []).append(entry)
+    for entry in stored:
+        found.setdefault(_values_of(entry[1].params), []).append(entry)
     return found
 
 
 def _changes(old: Recipe, new: Recipe) -> list[str]:
-    keys = [f'"{key}"' for key in Recipe.model_fields if key != "files" and getattr(old, key) != getattr(new, key)]
+    keys = [
+        "the provider" if key == "smoke" else f'"{key}"'
+        for key in Recipe.model_fields
+        if key != "files" and getattr(old, key) != getattr(new, key)
+    ]
     return keys + sorted(name for name in old.files | new.files if old.files.get(name) != new.files.get(name))
 
 
@@ -50,7 +54,7 @@ class Reuse:
         results, aside = _by_values(self._folder.manifests()), _by_values(self._folder.set_aside_manifests())
         merged, specs = list(cells), self._spec.specs
         for place, cell in enumerate(cells if (results or aside) and not rerun else ()):
-            values = values_of(cell.params)
+            values = _values_of(cell.params)
             if found := [*results.get(values, ()), *aside.get(values, ())]:
                 result = self._choose(cell, specs[cell.variant].recipe_for(cell.params), found, keep_done=keep_done)
                 merged[place] = cell.model_copy(update={"result": result})
@@ -79,6 +83,7 @@ class Reuse:
         return notes
 
     def _choose(self, cell: CellSpec, recipe: Recipe, found: list[Stored], *, keep_done: bool) -> Result | None:
+        found.sort(key=lambda entry: -entry[1].started_at)
         exact = [entry for entry in found if entry[1].recipe == recipe]
         near = [entry for entry in found if entry not in exact and _same_but_files(entry[1].recipe, recipe)]
         for name, manifest in (usable := exact + near * keep_done):
@@ -87,7 +92,7 @@ class Reuse:
         if not usable:
             changes = some(_changes((near or found)[0][1].recipe, recipe))
             self._reasons[f"{changes} changed" + " (--keep-done keeps the results)" * bool(near)] += 1
-        elif self._why.startswith("verify") or usable[0][0].startswith("cells/"):
+        elif self._why.startswith("verify") or usable[-1][0].startswith("cells/"):
             self._reasons[self._why] += 1
         return None
 

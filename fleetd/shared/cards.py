@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from fleetd.shared.spec import Needs
 
 QUERY = "nvidia-smi --query-gpu=index,name,memory.total,driver_version --format=csv,noheader,nounits"
-_BRANDS = {"nvidia", "geforce", "tesla", "amd", "instinct", "generation"}
+_BRANDS = {"nvidia", "geforce", "tesla", "amd", "instinct", "generation", "rtx", "quadro", "q"}
+_SIZES = (6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80, 96, 141, 192, 288)  # GB, as cards are sold
+_SHAPED = ("a100", "a800", "h100", "h200", "h800")  # sold as both SXM and PCIe
 _LINE = re.compile(r"\s*(\d+),\s*(.+?),\s*([^,]+?)(?:,\s*(\S+))?\s*")
 
 
@@ -28,8 +30,30 @@ def parse_cards(text: str) -> list[Card]:
     return cards
 
 
+def _spaced(name: str) -> str:
+    """One spelling for what vendors write in several ways."""
+    name = re.sub(r"(\d)\s*gi?b\b", r"\1gb", name.lower())
+    name = re.sub(r"\brtx(?=\w)", "rtx ", re.sub(r"(\d{4})(ada|ti)\b", r"\1 \2", name))
+    return re.sub(r"sxm\d|hbm3(?!e)", "sxm", name)
+
+
 def _words(name: str) -> list[str]:
-    return [word for word in re.findall(r"[a-z0-9]+", name.lower()) if word not in _BRANDS]
+    return [word for word in re.findall(r"[a-z0-9]+", _spaced(name)) if word not in _BRANDS]
+
+
+def short_name(name: str) -> str:
+    """A card's name in RunPod's form, such as `H100 SXM` for `H100 (80 GB SXM5)`."""
+    words = [word for word in _words(name) if not re.fullmatch(r"\d+gb", word)]
+    if not words or words[0] not in _SHAPED:
+        words = [word for word in words if word not in ("sxm", "pcie")]
+    rtx = "rtx" in _spaced(name) or (words and re.fullmatch(r"a\d{4}", words[0]))
+    spelt = {"pcie": "PCIe", "ada": "Ada", "ti": "Ti"}
+    return " ".join(["RTX"] * bool(rtx) + [spelt.get(word, word.upper()) for word in words]) or name
+
+
+def sold_size(mebibytes: float) -> float:
+    """The GB that a card is sold with, from the memory that it reports."""
+    return max((size for size in _SIZES if size <= mebibytes * 2**20 / 1e9 * 1.02), default=mebibytes / 1024)
 
 
 def is_named(wanted: str, *names: str) -> bool:
@@ -42,7 +66,14 @@ def is_named(wanted: str, *names: str) -> bool:
     return False
 
 
-def fits(needs: Needs, vram: float, *names: str) -> bool:
+def with_size(name: str, vram: float, gpus: int) -> str:
+    """So that `A100 80GB` finds a card whose name leaves its memory out."""
+    each = vram / max(1, gpus)
+    return f"{name} {each if each % 1 == 0 else sold_size(each * 1e9 / 2**20):g}GB"
+
+
+def fits(needs: Needs, vram: float, gpus: int, *names: str) -> bool:
     """Whether a pod's cards will do. Memory that the card does not report is taken on trust."""
-    named = not needs.gpu or any(is_named(wanted, *names) for wanted in needs.gpu)
+    sized = [with_size(name, vram, gpus) for name in names]
+    named = not needs.gpu or any(is_named(wanted, *sized) for wanted in needs.gpu)
     return named and not 0 < vram < (needs.min_vram or 0)

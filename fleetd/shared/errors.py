@@ -55,3 +55,7 @@ class DiskFull(Exception):
 
 class BadOutput(Exception):
     """The cell ended well, and what it wrote is not a result."""
+
+
+class BucketDown(Exception):
+    """The bucket gave no usable answer. What is in it stays there; try again later."""

@@ -6,11 +6,15 @@ import socket
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
 
 from fleetd.shared.errors import UserError
 from fleetd.shared.files import expand_home, write_atomically
+
+if TYPE_CHECKING:
+    from fleetd.shared.offers import Address
 
 _LONGEST_SOCKET_PATH = 100  # sun_path holds 104 bytes on macOS
 
@@ -86,6 +90,14 @@ class Home:
         path = self.path / name
         path.mkdir(mode=0o700, exist_ok=True)
         return path
+
+    def host_key(self, pod: str) -> Path:
+        return self.folder("host_keys") / pod
+
+    def known_host_key(self, address: "Address") -> str | None:
+        if address.first_use and (file := self.host_key(address.first_use)).exists():
+            return file.read_text().strip()
+        return address.host_key
 
     def bundle(self, run_id: str) -> Path:
         return self.folder("bundles") / f"{run_id}.tar"

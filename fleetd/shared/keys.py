@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 
-KEY_VARIABLES = {"runpod": "RUNPOD_API_KEY", "lambda": "LAMBDA_API_KEY", "vast": "VAST_API_KEY"}
+from fleetd.shared.kinds import KINDS
+
+KEY_VARIABLES = {name: kind.key_variable for name, kind in KINDS.items() if kind.key_variable}
 
 
 def all_keys(environ: Mapping[str, str]) -> set[str]:

@@ -81,6 +81,7 @@ class Staged:
     group: int = 0
     shared: Mapping[str, str] = field(default_factory=dict)  # the variables that `prepare` and the service see too
     timeout: float | None = None
+    addresses: Mapping[str, str] = field(default_factory=dict, repr=False)  # what bucket.sh needs
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,12 @@ class Orders:
     halt: bool = False  # end the running step and start no other; the reply is then final
 
 
-class Link(Protocol):
+class Source(Protocol):
+    async def fetch(self, steps: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
+        """Give `unpack` a tar stream of the steps' folders. The sums are the pod's own."""
+
+
+class Link(Source, Protocol):
     async def hello(self) -> Hello: ...
 
     async def cards(self) -> list[Card]: ...
@@ -107,9 +113,6 @@ class Link(Protocol):
 
     async def send(self, orders: Orders) -> Report: ...
 
-    async def fetch(self, steps: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
-        """Give `unpack` a tar stream of the steps' folders. The sums are the pod's own."""
-
     async def saved(self, step: str) -> dict[str, Saved]:
         """What the step's $FLEETD_CHECKPOINT holds."""
 
@@ -118,6 +121,9 @@ class Link(Protocol):
 
     async def restore(self, step: str, folder: Path) -> None:
         """Fill the step's $FLEETD_CHECKPOINT, unless it is staged already."""
+
+    async def restore_from(self, step: str, addresses: Mapping[str, str]) -> None:
+        """The same, from the bucket."""
 
     async def read_log(self, step: str, offset: int) -> bytes:
         """Up to a MiB. A negative offset counts from the end."""

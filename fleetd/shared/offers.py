@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from fleetd.shared.cards import is_named, with_size
 from fleetd.shared.spec import Needs
 
 
@@ -20,6 +21,17 @@ class Offer:
     elastic: bool = False  # it holds more pods than `slots` if the user asks
     alias: str = ""  # the GPU's short name
     location: str = ""  # the same for pods that cannot fail apart
+    provider: str = ""  # its name in the config, which the run fills in
+    spot: bool = False
+    single: bool = False  # one machine, so renting it uses it up
+
+    @property
+    def id(self) -> tuple[str, str]:
+        return self.provider, self.key
+
+    @property
+    def paid(self) -> bool:
+        return self.price > 0
 
     @property
     def rate(self) -> float:
@@ -29,6 +41,9 @@ class Offer:
     def in_stock(self) -> bool:
         return self.stock != "none"
 
+    def is_called(self, name: str) -> bool:
+        return is_named(name, *(with_size(each, self.vram, self.gpus) for each in (self.gpu, self.alias)))
+
     @property
     def label(self) -> str:
         name = self.alias or self.gpu
@@ -37,7 +52,7 @@ class Offer:
 
 @dataclass(frozen=True)
 class Address:
-    """How to reach a pod. With no `host_key`, the user's own SSH configuration applies."""
+    """How to reach a pod. With no `host_key` or `first_use`, the user's own SSH configuration applies."""
 
     host: str
     folder: str = ""  # absolute, or relative to the login's home
@@ -46,6 +61,9 @@ class Address:
     host_key: str | None = None
     identity_file: str | None = None
     known_hosts: str | None = None
+    first_use: str | None = None  # a name under which its host key is remembered from the first connection
+    gate: str | None = None  # a script that prints "ready", or what the pod is waiting for
+    enter: str | None = None  # goes in front of each command, which then starts in the pod's folder
 
 
 @dataclass(frozen=True)
@@ -66,6 +84,7 @@ class Status(StrEnum):
     UP = "up"  # starting or running, and billing in full
     STOPPED = "stopped"
     BROKEN = "broken"
+    TAKEN = "taken"  # outbid or preempted; what is left of it may bill until it is terminated
     UNKNOWN = "unknown"  # its host did not answer
 
 

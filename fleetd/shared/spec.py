@@ -3,11 +3,10 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fleetd.shared.keys import KEY_VARIABLES
+from fleetd.shared.kinds import DEFAULT_IMAGE_CUDA, KINDS, Kind
 
 HARNESSES = ("lm-eval", "inspect")
 _CANONICAL = json.JSONEncoder(sort_keys=True)
@@ -28,19 +27,25 @@ class Frozen(BaseModel):
 
 class ProviderSettings(Frozen):
     name: str
-    kind: Literal["local", "ssh", "runpod"]
+    kind: str
     api_url: str | None = None
     hosts: tuple[str, ...] = ()
     identity_file: str | None = None
     known_hosts: str | None = None
+    min_reliability: float = 0.95
+    min_download: float = 200  # megabits a second
+
+    @property
+    def can(self) -> Kind:
+        return KINDS[self.kind]
 
     @property
     def key_variable(self) -> str | None:
-        return KEY_VARIABLES.get(self.kind)
+        return self.can.key_variable
 
     @property
     def paid(self) -> bool:
-        return self.key_variable is not None
+        return self.can.paid
 
 
 class Needs(Frozen):
@@ -57,6 +62,16 @@ class Needs(Frozen):
     registry: str | None = None
     disk: float = 50
     visible_gpus: str | None = None  # the submitter's CUDA_VISIBLE_DEVICES, for local pods
+    default_image: bool = False  # the grid names none
+    spot: bool = False
+    community: bool = False
+    regions: tuple[str, ...] = ()
+    volume: str | None = None
+
+    @property
+    def image_cuda(self) -> str | None:
+        """The least CUDA version for a host that runs the image."""
+        return self.min_cuda or (DEFAULT_IMAGE_CUDA if self.default_image else None)
 
     @property
     def counts(self) -> range:
@@ -84,6 +99,7 @@ class Recipe(Frozen):
     env: dict[str, str] = {}
     image: str | None = None
     files: dict[str, str] = {}  # path to SHA-256
+    smoke: bool = False  # run on this machine, in place of the grid's own provider
 
 
 class Variant(Frozen):
@@ -126,7 +142,22 @@ class RunSpec(Frozen):
     grid_folder: str = ""
     inputs: dict[str, dict[str, str]] = {}  # for each value from a glob, the digests of the files that it stands for
     setup_files: str = ""  # a digest of the files that `setup` may use
-    partial: bool = False  # `--limit` left some of the grid's cells out
+    carried: tuple[str, ...] = ()  # the ids of cells that `--limit` left out, and that stay in the table
+    other_providers: tuple[ProviderSettings, ...] = ()
+    max_paid: int | None = None  # of `max_pods`, where free slots make up the rest
+    bucket: str | None = None
+
+    @property
+    def providers(self) -> tuple[ProviderSettings, ...]:
+        return (self.provider, *self.other_providers)
+
+    @property
+    def paid(self) -> bool:
+        return self.provider.paid or any(each.paid for each in self.other_providers)
+
+    @property
+    def provider_names(self) -> str:
+        return ",".join(each.name for each in self.providers)
 
     def recipe_for(self, params: Mapping[str, str]) -> Recipe:
         own = {path: digest for value in params.values() for path, digest in self.inputs.get(value, {}).items()}
@@ -165,6 +196,15 @@ class RunSpec(Frozen):
         return pools
 
 
+class BucketAccess(Frozen):
+    url: str  # of the bucket itself
+    prefix: str
+    region: str
+    key_id: str = Field(repr=False)
+    secret: str = Field(repr=False)
+    token: str | None = Field(default=None, repr=False)
+
+
 class Credentials(Frozen):
     """What a run takes from the submitting shell. It is kept out of the database and the log."""
 
@@ -173,11 +213,26 @@ class Credentials(Frozen):
     environ: dict[str, str] = Field(default={}, repr=False)  # only for local pods and `verify`
     ssh_agent: str | None = None
     provider: ProviderSettings | None = None  # so that the key is of use without the database
+    others: tuple[tuple[ProviderSettings, str | None], ...] = Field(default=(), repr=False)
+    bucket: BucketAccess | None = None
+
+    @property
+    def accounts(self) -> list[tuple[ProviderSettings, str | None]]:
+        return [*([(self.provider, self.key)] if self.provider else []), *self.others]
+
+    def key_for(self, name: str) -> str | None:
+        return next((key for settings, key in self.others if settings.name == name), self.key)
+
+    def with_key(self, name: str, key: str | None) -> "Credentials":
+        others = tuple((settings, key if settings.name == name else old) for settings, old in self.others)
+        among_others = any(settings.name == name for settings, _ in others)
+        return self.model_copy(update={"others": others} if among_others else {"key": key})
 
     @property
     def hidden(self) -> list[str]:
         """The strings to mask in whatever comes back from a pod."""
-        return [value for value in (self.key, *self.secrets.values()) if value]
+        keys = (self.key, *(key for _, key in self.others), self.bucket.secret if self.bucket else None)
+        return [value for value in (*keys, *self.secrets.values()) if value]
 
 
 Metrics = dict[str, str | int | float | bool | None]

@@ -57,6 +57,10 @@ class Fault(StrEnum):
     CELLS = "cells"
     SLOW = "slow"
     LOST = "lost"
+    OUTBID = "outbid"
+
+
+BAD_LUCK = frozenset({None, Fault.LOST, Fault.OUTBID})  # what is not held against an offer
 
 
 class NoticeKind(StrEnum):

@@ -80,6 +80,7 @@ class Pod(SQLModel, table=True):
     linked_at: float | None = None  # the end of its boot
     ready_at: float | None = None
     setup_seconds: float = 0
+    lost_seconds: float = 0  # its start and its unsaved work, if it was outbid
     gone_at: float | None = None
 
     def spent_by(self, now: float) -> float:

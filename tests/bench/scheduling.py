@@ -142,7 +142,7 @@ class Trial:
         elif isinstance(action, Grant):
             pod.share = action.share
         elif isinstance(action, Retire):
-            self.past += [PastPod("gpu", "", action.fault)] * bool(action.fault)
+            self.past += [PastPod(OFFER.id, "", action.fault)] * bool(action.fault)
             self._end(pod)
 
     def run(self, watch=False):
@@ -166,7 +166,7 @@ class Trial:
             self.now = min(moment for moment in events if moment > self.now)
             for pod in list(self.pods.values()):
                 if pod.dies <= self.now:
-                    self.past.append(PastPod("gpu", "", Fault.LOST))
+                    self.past.append(PastPod(OFFER.id, "", Fault.LOST))
                     self._end(pod)
                 elif pod.running and pod.running[2] <= self.now:
                     (row, start, end), pod.running = pod.running, None

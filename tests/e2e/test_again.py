@@ -35,10 +35,12 @@ def test_only_what_is_new_or_changed_runs_and_the_folder_stands_alone(user, tmp_
         assert (ran(user), [row["score"] for row in csv.DictReader(table)]) == (["a1"], ["2", "4", "2", "4"])
     (user.project / "score.sh").write_text(f"{SCORE} # edited")
     assert "4 finished cells will run again: score.sh changed" in user("plan", "grid.yaml").stdout
+    user.submit("--limit", "1")
+    assert len((user.project / "results/g/results.csv").read_text().splitlines()) == 2 and ran(user) == ["a1"]
     user.submit("--keep-done")
     assert ran(user) == []
     user.submit()
-    assert len(ran(user)) == 4
+    assert len(ran(user)) == 3
 
     other = User(tmp_path / "other")
     try:
@@ -71,6 +73,16 @@ def test_a_copy_that_fails_verify_is_kept_and_checked_again_before_anything_is_r
     assert user.scores() == [2, 4, 6] and len(cloud.ours) == rented
     paid_grid(user, 3, verify='[ "$n" != 3 ]')
     assert "1 finished cell will run again: verify exited" in user("submit", "grid.yaml", code=2).stderr
+
+
+def test_a_pod_that_is_lost_during_verify_costs_no_second_run(user, cloud):
+    paid_grid(user, 1, verify="[ -e begun ] || { touch begun; sleep 600; }")
+    user.submit("--detach")
+    wait_for((user.project / "begun").exists)
+    with cloud.lock:
+        cloud.ours[0].halt("TERMINATED")
+    user("wait")
+    assert (user.scores(), len(cloud.ours)) == ([2], 1)
 
 
 def test_a_typo_in_outputs_costs_no_second_run(user):

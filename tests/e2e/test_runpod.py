@@ -1,4 +1,4 @@
-"""The main job on the RunPod stand-in, whose pods are OpenSSH servers started by boot.sh."""
+"""The main job on the RunPod stand-in, whose pods are OpenSSH servers started by the real start command."""
 
 import json
 from pathlib import Path

@@ -6,6 +6,7 @@ import io
 import json
 import os
 
+import pandas
 import pytest
 
 import fleetd
@@ -59,6 +60,8 @@ def test_a_dict_is_submitted_inside_a_running_event_loop(user, notebook):
     assert run.status()["state"] == "done" and run.rows() == user.results() and fleetd.Run("project").id == run.id
     frame = run.dataframe()
     assert (frame["score"].sum(), list(frame["lr"]), list(frame["fast"])) == (6, ["1e-05"] * 2, ["true"] * 2)
+    rows = fleetd.submit({"cells": pandas.DataFrame({"n": [1, 2], "shots": [5, None]}), "run": SCORE}).wait().rows()
+    assert [row["params"]["shots"] for row in rows] == ["5", ""]
     with pytest.raises(fleetd.Error, match=r"""grid\['output'\]: unknown key "output"; did you mean"""):
         fleetd.submit({"matrix": {"n": 1}, "run": "x", "output": "a"})
 

@@ -24,7 +24,7 @@ def test_records_exclude_and_estimate(load):
 
 def test_units_as_people_write_them(load):
     spec = load(BASE + "timeout: 1h30m\nlimits: {budget: $20}\npods: {provider: runpod, min_vram: 48 GiB}").spec
-    assert (spec.timeout, spec.budget, spec.needs.min_vram, spec.max_pods, spec.canary) == (5400, 20, 48, 4, 300)
+    assert (spec.timeout, spec.budget, spec.needs.min_vram, spec.canary) == (5400, 20, 48, 300)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -40,8 +40,9 @@ def test_files_saved_on_windows(load, encoding):
         ("timeout: 90", "give it a unit"),
         ("retries: -1", "whole number"),
         ("pods: {gpu: A40}", "must name a provider"),
-        ("pods: {spot: true}", "not supported by this version"),
-        ("bucket: s3://x", "not supported by this version"),
+        ("pods: {provider: [runpod, vast], volume: v1}", "vast has no such thing"),
+        ("pods: {provider: [runpod, vats]}", 'did you mean "vast"'),
+        ("bucket: https://x.test/b", "must be like s3://my-bucket"),
         ("exclude: [{n: 3}]", '"n" is never "3"'),
         ("exclude: [{n: [1, 2]}]", "removes every cell"),
         ("estimate: __import__('os').system('true')", "can't read"),

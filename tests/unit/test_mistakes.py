@@ -17,6 +17,10 @@ AXES = "matrix: {model: [{id: a}], batch-size: 8, seed: 1}\n"
         ("run", "eval --seed {{ seed }}", 'for {{ seed }} write "$seed"'),
         ("run", 'x --seed "{seed}"', 'for {seed} write "$seed"'),
         ("run", "x ${{ matrix.seed }}", 'write "$seed"'),
+        ("run", 'x "{{ sede }}" "$seed"', 'write "$seed"'),
+        ("run", "x ${batch-size}", 'write "$batch_size"'),
+        ("run", "torchrun --standalone eval.py | tee log", "eval.py, which is not shipped"),
+        ("verify", "x $FLEETD_GPUS", "has no $FLEETD_GPUS"),
         ("run", "x {model.id}", 'write "$model_id"'),
         ("run", "x ${model.id}", 'write "$model_id"'),
         ("run", 'x "$sede"', 'did you mean "$seed"'),
@@ -48,7 +52,8 @@ def test_a_mistake_in_a_command(load, key, command, message):
         """python -c 'import os; seed = os.environ["seed"]; print(f"{seed}")'""",
         """jq -n --arg seed "$seed" '{seed}' """,
         "cat <<'END'\n$sede\nEND",
-        "git clone url .; python eval.py",
+        "git clone url .; python theirs.py",
+        """. conf; x "$seed" "$seed_file" 'ckpt-{batch}'""",
     ],
 )
 def test_sound_commands_pass_without_a_word(load, command):
@@ -92,6 +97,26 @@ def test_an_axis_source_or_one_more_match_changes_no_other_cells_id(load):
     more = ids(revs="a\nb", ckpt_2_w="two")
     assert more[0] == first and len(more) == 4
     assert [old == new for old, new in zip(more, ids(ckpt_2_w="other"), strict=True)] == [True, False, True, False]
+
+
+def test_a_match_that_is_excluded_or_named_counts_for_every_cell(load):
+    def first_id(**beside):
+        text = "matrix: {c: {glob: 'conf/*'}}\nexclude: {c: conf/base}\nfiles: conf\nrun: x conf/z"
+        return load(text, {f"conf/{name}": each for name, each in beside.items()}).cells[0].id
+
+    assert len({first_id(a="", base="", z=""), first_id(base="1"), first_id(z="1")}) == 3
+
+
+def test_a_deep_glob_ships_nothing_that_a_folder_would_not(load):
+    beside = dict.fromkeys(["a/x.json", "a/y.json", "a/z", "old/.fleetd.lock", "old/r.json"], "") | {
+        ".gitignore": "y.*"
+    }
+    assert list(load(f"{AXES}run: x\nfiles: '**/*.json'", beside).spec.recipe.files) == ["a/x.json"]
+
+
+def test_a_smoke_result_does_not_stand_for_ones_own_hosts(load, tmp_path):
+    beside, text = {"none.yaml": "providers: {lab: {kind: ssh, hosts: a}}"}, f"{AXES}run: x\npods: {{provider: lab}}"
+    assert load(text, beside).cells[0].id != load(text, provider="local").cells[0].id
 
 
 def test_a_baked_setup_outlives_an_edit_to_the_run_script_alone(load):

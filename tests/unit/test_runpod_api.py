@@ -5,7 +5,7 @@ import time
 import pytest
 
 from fleetd.providers.runpod import RunPod
-from fleetd.remote import script
+from fleetd.remote import start_command
 from fleetd.shared.errors import BadKey, NoFunds, Refused, SoldOut, Unavailable, Unclear
 from fleetd.shared.offers import Order
 from fleetd.shared.spec import Needs, ProviderSettings
@@ -17,7 +17,7 @@ NEEDS = Needs(gpu=("A40",), image="an/image", min_cuda="12.4", min_ram=32)
 
 @pytest.fixture
 async def provider(api):
-    provider = RunPod(ProviderSettings(name="runpod", kind="runpod", api_url=api.url), KEY, script("boot.sh"))
+    provider = RunPod(ProviderSettings(name="runpod", kind="runpod", api_url=api.url), KEY, start_command("runpod"))
     yield provider
     await provider.close()
 

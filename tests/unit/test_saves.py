@@ -31,6 +31,13 @@ def test_the_old_checkpoint_stays_until_the_new_one_is_whole():
     assert look(saves, 6, new_config=file(1), new_w=file(4)) == (["new/config", "new/w"], ["old/w"])
 
 
+def test_a_log_or_half_a_checkpoint_does_not_replace_a_whole_one():
+    saves = Saves({"old/model": (5, 1), "old/optimizer": (5, 1)})
+    assert look(saves, 0, log=file(50, renamed=True), new_model=file(5, renamed=True)) == (["log", "new/model"], [])
+    assert look(saves, 2, new_model=file(5), new_optimizer=file(5, renamed=True))[1] == ["old/model", "old/optimizer"]
+    assert look(Saves({"w": (9, 0)}), 0, ended=True, exited=True, w=file(3))[0] == []
+
+
 def test_a_log_that_never_rests_holds_nothing_up_for_long():
     saves = Saves({})
     assert [look(saves, now, w=file(1), log=file(now))[0] for now in (0, 2, 8)] == [[], [], ["w"]]

@@ -1,0 +1,92 @@
+"""What can still be had of a pod that is gone: copies that wait for `verify`, and what it pushed to the bucket."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import IO, TypeVar
+
+import anyio
+
+from fleetd.daemon import attempts
+from fleetd.daemon.collect import Collector
+from fleetd.daemon.depot import Depot
+from fleetd.daemon.meter import apply_last_work
+from fleetd.daemon.pod import LivePod
+from fleetd.daemon.run import LiveRun
+from fleetd.remote import wire
+from fleetd.shared.errors import BucketDown, CommandFailed, DiskFull
+from fleetd.shared.link import Sums
+from fleetd.shared.states import AttemptState
+from fleetd.shared.tasks import Backoff
+from fleetd.shared.text import count
+
+T = TypeVar("T")
+
+_TRIES = {False: 40, True: 3}  # about half an hour, and a few seconds when the run is ending anyway
+
+
+class _Pushed:
+    """Stands in for the link to the pod."""
+
+    def __init__(self, run: LiveRun, pod: LivePod, depot: Depot) -> None:
+        self._run, self._pod, self._depot = run, pod, depot
+        self.sums: Sums = {}
+
+    async def fetch(self, steps: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
+        (step,), name = steps, self._pod.name
+        path = self._run.folder.staging(f"{name}.tar")
+        try:
+            await self._depot.bucket.download(f"{self._depot.of_pod(name)}{step}.tar", path)
+            return await self._run.world.offload(partial(_read, path, unpack)), self.sums
+        finally:
+            path.unlink(missing_ok=True)
+
+
+def _read(path: Path, unpack: Callable[[IO[bytes]], T]) -> T:
+    with path.open("rb") as file:
+        return unpack(file)
+
+
+async def _take(run: LiveRun, pod: LivePod, depot: Depot) -> None:
+    found, source = await depot.results(pod.name), _Pushed(run, pod, depot)
+    there = [step for step in pod.attempts if {f"{step}.txt", f"{step}.tar"} <= found.keys()]
+    if there and len(there) == len(pod.attempts):
+        apply_last_work(pod, max(found[f"{step}.txt"].at for step in there))
+    for step in there:
+        text = await depot.bucket.read(f"{depot.of_pod(pod.name)}{step}.txt")
+        try:
+            report = wire.parse_report(text)
+        except CommandFailed:
+            continue
+        now = report.now + max(0, run.world.now() - found[f"{step}.txt"].at)
+        attempts.absorb(
+            run, pod, replace(report, now=now, markers={k: v for k, v in report.markers.items() if k == step})
+        )
+        run.commit()
+        source.sums = wire.parse_sums(text)
+        while (attempt := pod.attempts.get(step)) and attempt.row.state == AttemptState.ENDED:
+            await Collector(run, pod, source).take([attempt])
+    if there:
+        run.tell("recovered", f"{count(len(there), 'result')} came from the bucket", pod)
+        run.commit()
+
+
+async def recover(run: LiveRun, pod: LivePod) -> bool:
+    """False when the bucket may still hold something of the pod's."""
+    with suppress(DiskFull):
+        await Collector(run, pod, None).verify_kept()
+    pauses, tries = Backoff(1, 60), 0
+    while run.depot and pod.attempts:
+        try:
+            await _take(run, pod, run.depot)
+            break
+        except (BucketDown, DiskFull) as error:
+            pod.note, tries = f"its results may be in the bucket: {error}", tries + 1
+        if tries >= _TRIES[run.row.ending is not None]:
+            run.tell("warning", f"{pod.note}. They are left under {run.depot.of_pod(pod.name)}", pod)
+            return False
+        run.bell.ring()
+        await anyio.sleep(pauses.next())
+    return True

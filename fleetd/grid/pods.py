@@ -1,0 +1,81 @@
+"""`pods`: which providers a grid uses, and what it needs of them."""
+
+from collections.abc import Mapping, Sequence
+
+from fleetd.grid.config import Config
+from fleetd.grid.document import Document
+from fleetd.grid.schema import Pods
+from fleetd.shared.errors import UserError
+from fleetd.shared.spec import Needs, ProviderSettings
+
+NAME_A_PROVIDER = 'a grid that names a GPU must name a provider; add "provider: runpod" (or local) to pods'
+
+
+def _names(words: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(name.strip() for word in words for name in word.split(",") if name.strip())) or ["local"]
+
+
+def choose_providers(document: Document, pods: Pods, flag: str | None, config: Config) -> list[ProviderSettings]:
+    if flag:
+        return [config.provider(name) for name in _names([flag])]
+    if pods.gpu and not pods.provider:
+        raise document.error(("pods", "gpu"), NAME_A_PROVIDER)
+    try:
+        return [config.provider(name) for name in _names(pods.provider)]
+    except UserError as error:
+        raise document.error(("pods", "provider"), str(error)) from None
+
+
+def is_smoke_test(pods: Pods, providers: Sequence[ProviderSettings]) -> bool:
+    """`--provider local` on another provider's grid takes what this machine has."""
+    return bool(pods.provider) and all(
+        each.kind == "local" and each.name not in _names(pods.provider) for each in providers
+    )
+
+
+def needs_of(
+    document: Document, pods: Pods, providers: Sequence[ProviderSettings], environ: Mapping[str, str]
+) -> Needs:
+    visible = environ.get("CUDA_VISIBLE_DEVICES") if any(each.kind == "local" for each in providers) else None
+    if is_smoke_test(pods, providers):
+        return Needs(visible_gpus=visible)
+    paid = [provider for provider in providers if provider.paid]
+    _check_options(document, pods, paid)
+    # Lambda runs no image unless one is named, and its name here only tells its results from a local run's.
+    images = sorted({provider.can.image or "" for provider in paid}, key=lambda image: "/" not in image)
+    least, most = pods.gpus or (None, None)
+    return Needs(
+        gpu=tuple(pods.gpu),
+        min_gpus=least,
+        max_gpus=most,
+        min_vram=pods.min_vram,
+        min_ram=pods.min_ram,
+        max_price=pods.max_price,
+        min_cuda=pods.min_cuda,
+        image=(pods.image or images[0]) if images else None,
+        default_image=bool(images and not pods.image),
+        registry=pods.registry,
+        disk=pods.disk,
+        visible_gpus=visible,
+        spot=pods.spot,
+        community=pods.cloud == "community",
+        regions=tuple(pods.regions),
+        volume=pods.volume,
+    )
+
+
+def _check_options(document: Document, pods: Pods, paid: Sequence[ProviderSettings]) -> None:
+    def lacking(option: str) -> list[str]:
+        return [provider.name for provider in paid if option not in provider.can.options]
+
+    for key in ("registry", "volume"):
+        if getattr(pods, key) and (names := lacking(key)):
+            raise document.error(("pods", key), f"pods.{key}: {names[0]} has no such thing; remove it or the provider")
+    if pods.volume and pods.cloud == "community":
+        raise document.error(("pods", "volume"), 'pods.volume: volumes are in the secure cloud alone; remove "cloud"')
+    if pods.spot and paid and len(names := lacking("spot")) == len(paid):
+        document.note(("pods", "spot"), f"{' and '.join(names)} sells no spot pods, so the run pays the full price")
+    if pods.image and pods.image.startswith("-"):
+        raise document.error(("pods", "image"), f'pods.image: "{pods.image}" is not the name of an image')
+    if not pods.image and len({provider.can.image for provider in paid}) > 1:
+        document.note(("pods",), "these providers' default software differs; name an image for results that are alike")

@@ -1,0 +1,14 @@
+# shellcheck shell=sh
+# Vast's part of the start command, after watchdog.sh. Vast runs sshd itself, and takes 4,048 characters in all.
+# shellcheck disable=SC2034,SC2154
+pod_key=$CONTAINER_API_KEY
+self=$FLEETD_API/v0/instances/$CONTAINER_ID/
+
+terminate() { call DELETE "$self" {} && sleep 10; }
+ask_to_stop() { call PUT "$self" '{"state":"stopped"}' && sleep 10; }
+
+trap '' HUP
+arm </dev/null >>"$root/watchdog.log" 2>&1
+mkdir -p /root/.ssh
+printf '\n%s\n' "$PUBLIC_KEY" >>/root/.ssh/authorized_keys
+echo >"$root/ssh/up"

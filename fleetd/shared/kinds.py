@@ -1,0 +1,45 @@
+"""The kinds of provider, and what each can do."""
+
+from dataclasses import dataclass
+
+# Vast takes any image, so both get the same one and their results are alike.
+DEFAULT_IMAGE = "runpod/pytorch:1.0.3-cu1281-torch291-ubuntu2404"
+DEFAULT_IMAGE_CUDA = "12.8"  # on an older driver its container never starts
+
+
+@dataclass(frozen=True)
+class Kind:
+    settings: frozenset[str] = frozenset()  # its keys in the config
+    api_url: str | None = None
+    key_variable: str | None = None
+    paid: bool = False
+    image: str | None = None  # what its cells run in when the grid names no image
+    stops_itself: bool = False  # a pod can end its own bill
+    options: frozenset[str] = frozenset()  # the keys under `pods` that only some kinds honour
+
+
+KINDS = {
+    "local": Kind(),
+    "ssh": Kind(frozenset({"hosts", "identity_file", "known_hosts"})),
+    "runpod": Kind(
+        frozenset({"api_url"}),
+        "https://api.runpod.io/v2",
+        "RUNPOD_API_KEY",
+        paid=True,
+        image=DEFAULT_IMAGE,
+        stops_itself=True,
+        options=frozenset({"registry", "volume", "cloud"}),
+    ),
+    "vast": Kind(
+        frozenset({"api_url", "min_reliability", "min_download"}),
+        "https://console.vast.ai/api",
+        "VAST_API_KEY",
+        paid=True,
+        image=DEFAULT_IMAGE,
+        stops_itself=True,
+        options=frozenset({"spot"}),
+    ),
+    "lambda": Kind(
+        frozenset({"api_url"}), "https://cloud.lambda.ai/api/v1", "LAMBDA_API_KEY", paid=True, image="lambda-stack"
+    ),
+}
