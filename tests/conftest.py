@@ -3,8 +3,12 @@ import os
 import pytest
 
 from tests.standins import box
-from tests.standins.runpod import KEY, RunPod
+from tests.standins.lambda_cloud import Lambda
+from tests.standins.runpod import RunPod
+from tests.standins.vast import Vast
 from tests.user import User
+
+STANDINS = {"runpod": RunPod, "vast": Vast, "lambda": Lambda}
 
 
 @pytest.fixture
@@ -42,12 +46,23 @@ def api(tmp_path):
 
 
 @pytest.fixture
-def cloud(tmp_path, user, boxes):
-    """The RunPod stand-in with real pods, and the user set up for it."""
-    cloud = RunPod(tmp_path / "cloud")
-    user.configure(runpod={"api_url": cloud.url})
-    user.env["RUNPOD_API_KEY"] = KEY
-    yield cloud
+def clouds(tmp_path, user, boxes):
+    """Starts a stand-in with real pods, and sets the user up for it."""
+    started = []
+
+    def start(kind):
+        started.append(cloud := STANDINS[kind](tmp_path / kind))
+        user.configure(**{kind: {"api_url": cloud.url}})
+        user.env[f"{kind.upper()}_API_KEY"] = cloud.key
+        return cloud
+
+    yield start
     user.leave()
-    cloud.close()
-    assert not cloud.violations
+    for cloud in started:
+        cloud.close()
+    assert not [violation for cloud in started for violation in cloud.violations]
+
+
+@pytest.fixture
+def cloud(clouds):
+    return clouds("runpod")

@@ -102,6 +102,7 @@ arm() {
     (
         PATH=$image_path
         unset FLEETD_HOST_KEY RUNPOD_API_KEY CONTAINER_API_KEY PUBLIC_KEY PWD OLDPWD
-        export -p
+        # Not this shell's own: bash would write what no other can read.
+        /bin/sh -c 'export -p'
     ) >"$root/image.env"
 }

@@ -102,8 +102,8 @@ def empty_cells():
     yield f"fleetd {ours:.1f} s, GNU parallel {theirs:.1f} s: ratio {ours / theirs:.2f}"
 
 
-async def _fetch(address, key, into):
-    async with Dialer(key).dial(address) as link, anyio.create_task_group() as tasks:
+async def _fetch(address, home, into):
+    async with Dialer(home).dial(address) as link, anyio.create_task_group() as tasks:
         for _ in range(3):
             await link.hello()
         began, memory = time.monotonic(), [psutil.Process().memory_info().rss]
@@ -141,7 +141,7 @@ def fetch():
                 # In a process of its own, as rsync is: this one relays the traffic.
                 with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                     address = Address("127.0.0.1", "/pod", host.port, "root", host.host_key)
-                    ours.append(pool.submit(anyio.run, _fetch, address, user.key, copy).result())
+                    ours.append(pool.submit(anyio.run, _fetch, address, user.home, copy).result())
                 shutil.rmtree(copy)
                 theirs.append(
                     timed(subprocess.run, ["rsync", "-r", "-e", ssh, f"root@127.0.0.1:{out}", copy], check=True)

@@ -21,7 +21,7 @@ def rig(hosts=0, gpus=0, delay=0):
     """A user whose daemon is up, with the RunPod stand-in and OpenSSH hosts as provider `lab`."""
     with tempfile.TemporaryDirectory() as top, ExitStack() as stack:
         user = User(Path(top, "me"))
-        user.cloud, user.key, user.hosts = RunPod(Path(top, "cloud")), Path(top, "key"), []
+        user.cloud, user.key, user.hosts = RunPod(Path(top, "cloud")), user.home.ssh_key, []
         stack.callback(user.cloud.close)
         for number in range(hosts):
             user.hosts.append(Host(Path(top, f"host{number}"), ensure_key(user.key), gpus, "quiet"))

@@ -8,7 +8,8 @@ from contextlib import closing
 import pytest
 
 from tests.e2e.paid import gated, leave_mid_cell, paid_grid
-from tests.standins.runpod import KEY, Fault
+from tests.standins.cloud import Fault
+from tests.standins.runpod import KEY
 from tests.user import User
 from tests.waiting import wait_for
 

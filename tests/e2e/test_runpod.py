@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.paid import COUNTED, gated, open_gates, paid_grid, starts
-from tests.standins.runpod import KEY, Fault
+from tests.standins.cloud import Fault
+from tests.standins.runpod import KEY
 from tests.standins.runpod_pod import IMAGE_ENV
 from tests.user import SCORE
 from tests.waiting import wait_for

@@ -20,6 +20,7 @@ from tests.sim.pod import Outcome, SimPod
 
 PRICE = 3.6
 HEARTBEAT = 9
+OTHER = "other"
 
 
 @dataclass
@@ -48,6 +49,8 @@ class Cloud:
         self.history, self.faults, self.random = history, history.faults, history.random
         self.pods, self.stock, self.down_until = [], 99, 0.0
         self.funded, self.keys, self.bills = True, {"key"}, True
+        # A second provider, which is cheaper. An outage of `down_until` takes both, as being offline does.
+        self.other_stock, self.other_down_until, self.spot_life = 99, 0.0, 600
         self.ignores_starts = self.creates_fail = False
         self.calls = Counter()
         self.on_create = lambda pod: None
@@ -73,6 +76,10 @@ class Cloud:
     def live(self):
         return [pod for pod in self.ours if pod.status != "gone"]
 
+    def is_sold_out(self, provider):
+        stock = self.other_stock if provider == OTHER else self.stock
+        return sum(pod.provider == provider for pod in self.live) >= stock
+
     def create(self, order):
         now, random = self.history.now(), self.random
         rate = order.offer.rate * (1.2 if self.hit("markup") else 1)
@@ -85,6 +92,9 @@ class Cloud:
             pod.restarts_at = pod.up_at + random.uniform(0, 300)
         if self.hit("bad_host"):
             pod.gpus, pod.breaks_cells = random.choice([(0, False), (1, True)])
+        if order.offer.spot:
+            pod.can_park, pod.outbid_at = False, now + random.expovariate(1 / self.spot_life)
+        pod.provider, pod.watchdog = order.offer.provider, self.history.stops_itself(order.offer.provider)
         self.pods.append(pod)
         self.on_create(pod)
         return pod
@@ -108,15 +118,16 @@ class Cloud:
 class SimProvider(Provider):
     settle = 45
 
-    def __init__(self, cloud, life, key):
-        self._cloud, self._life, self._key = cloud, life, key
+    def __init__(self, cloud, life, key, name):
+        self._cloud, self._life, self._key, self._name = cloud, life, key, name
 
     async def _call(self, name, effect, lost=Unavailable):
         cloud = self._cloud
         self._life.step()
         await anyio.sleep(cloud.random.uniform(0.05, 0.5))
         cloud.calls[name] += 1
-        if cloud.history.now() < cloud.down_until or cloud.hit("api_error"):
+        down_until = max(cloud.down_until, cloud.other_down_until * (self._name == OTHER))
+        if cloud.history.now() < down_until or cloud.hit("api_error"):
             cloud.history.lost_touch()
             raise (lost if cloud.random.random() < 0.3 else Unavailable)("the cloud answered 503")
         if self._key not in cloud.keys:
@@ -133,11 +144,11 @@ class SimProvider(Provider):
         return reply
 
     def _find(self, pod_id):
-        return next(pod for pod in self._cloud.pods if pod.id == pod_id)
+        return next(pod for pod in self._cloud.pods if (pod.id, pod.provider) == (pod_id, self._name))
 
     def _listed(self, pod):
         if pod.status == "stopped":
-            return Listed(pod.id, pod.name, Status.STOPPED, self._cloud.storage_rate)
+            return Listed(pod.id, pod.name, Status.TAKEN if pod.outbid else Status.STOPPED, self._cloud.storage_rate)
         address = Address(pod.id, port=pod.boots) if pod.up else None
         return Listed(
             pod.id, pod.name, Status.BROKEN if pod.broken else Status.UP, pod.rate, address, "A40", "here", pod.created
@@ -145,7 +156,9 @@ class SimProvider(Provider):
 
     async def offers(self, needs):
         def look():
-            return [Offer("A40", "A40", 1, 48, PRICE, stock="low" if len(cloud.live) < cloud.stock else "none")]
+            stock, other = "none" if cloud.is_sold_out(self._name) else "low", self._name == OTHER
+            spot = [Offer("bid", "A40", 1, 48, PRICE / 2, stock=stock, spot=True)] * (other and needs.spot)
+            return [*spot, Offer("A40", "A40", 1, 48, PRICE * (0.8 if other else 1), stock=stock)]
 
         cloud = self._cloud
         return await self._call("offers", look)
@@ -157,7 +170,7 @@ class SimProvider(Provider):
                 raise Unclear("the cloud answered 500")
             if not cloud.funded:
                 raise NoFunds("the cloud answered 402")
-            if len(cloud.live) >= cloud.stock:
+            if cloud.is_sold_out(self._name):
                 raise SoldOut("no instances available")
             return self._listed(cloud.create(order))
 
@@ -167,7 +180,8 @@ class SimProvider(Provider):
     async def pods(self, expected):
         def look():
             now = self._cloud.history.now()
-            return [self._listed(pod) for pod in self._cloud.pods if pod.listed_at <= now < pod.unlisted_at]
+            pods = (pod for pod in self._cloud.pods if pod.provider == self._name)
+            return [self._listed(pod) for pod in pods if pod.listed_at <= now < pod.unlisted_at]
 
         return await self._call("pods", look)
 

@@ -20,10 +20,11 @@ from fleetd.shared.home import Home
 from fleetd.shared.spec import CellSpec, Credentials, ProviderSettings, Recipe, RunSpec, Submission
 from fleetd.store.database import Store
 from tests.sim.clock import VirtualLoop
-from tests.sim.cloud import Cloud, Faults, SimLink, SimProvider
+from tests.sim.cloud import OTHER, Cloud, Faults, SimLink, SimProvider
 from tests.sim.pod import SimPod
 
 SETTINGS = ProviderSettings(name="sim", kind="runpod")
+BOTH = {"other_providers": (ProviderSettings(name=OTHER, kind="vast"),)}
 LONGEST = 6 * 3600  # of the daemon's own time
 
 
@@ -118,7 +119,10 @@ class History:
 
     def out_of_touch(self):
         # After an outage, the daemon may be in the middle of its back-off.
-        return self.now() < max(self._in_touch_at, self.cloud.down_until + 35)
+        return self.now() < max(self._in_touch_at, self.cloud.down_until + 35, self.cloud.other_down_until + 35)
+
+    def stops_itself(self, provider):
+        return next(each.can.stops_itself for each in self.spec.providers if each.name == provider)
 
     def kill(self, away=1):
         self._away = away
@@ -142,7 +146,7 @@ class History:
         return World(
             home=self.home,
             now=self.now,
-            provider=lambda _settings, key: SimProvider(self.cloud, life, key),
+            provider=lambda settings, key: SimProvider(self.cloud, life, key, settings.name),
             dial=dial,
             offload=offload,
             public_key="key",
@@ -172,7 +176,8 @@ class History:
             )
             for n, (name, (seconds, _)) in enumerate(self.cells.items())
         ]
-        bundle, key = str(self.home.path / "bundle"), Credentials(key="key")
+        others = tuple((each, "key") for each in self.spec.other_providers)
+        bundle, key = str(self.home.path / "bundle"), Credentials(key="key", others=others)
         return Submission(spec=self.spec, cells=cells, credentials=key, digest="d", planned_at=0, bundle=bundle)
 
     def grid(self, cells, estimated=True, **spec):

@@ -23,7 +23,8 @@ class SimPod:
         # The whole bill, and the parts of it that docs/promises.md names as limits.
         self.cost = self.storage = self.unguarded = self.rescue = 0.0
         self.restarting = False
-        self.up_at = self.dies_at = self.restarts_at = math.inf
+        self.provider, self.watchdog, self.outbid = "sim", True, False
+        self.up_at = self.dies_at = self.restarts_at = self.outbid_at = math.inf
         self.listed_at, self.unlisted_at = now, math.inf
         self.deadline = now + order.share if order else math.inf
         self.can_park, self.gpus, self.breaks_cells, self.slowness = True, 1, False, 1
@@ -48,7 +49,7 @@ class SimPod:
         return [step for step, marker in self.markers.items() if step.isdigit() and marker.ended is not None]
 
     def _stops_at(self):
-        if self.status != "running" or not self.order:
+        if self.status != "running" or not self.order or not self.watchdog:
             return math.inf
         lease_ends, share_ends = self.timers or (0, self.deadline)
         if not self.current and (self.can_park or not self.results):
@@ -58,13 +59,22 @@ class SimPod:
     def next_event(self):
         if self.status != "running":
             return math.inf
-        return min(self.current[1] if self.current else math.inf, self._stops_at(), self.dies_at, self.restarts_at)
+        return min(
+            self.current[1] if self.current else math.inf,
+            self._stops_at(),
+            self.dies_at,
+            self.restarts_at,
+            self.outbid_at,
+        )
 
     def advance(self, now):
         while (moment := self.next_event()) <= now:
             self._bill(moment)
             if moment == self.dies_at:
                 self.end()
+            elif moment == self.outbid_at:
+                self.status, self.outbid = "stopped", True
+                self._reboot(math.inf)
             elif moment == self.restarts_at:
                 self.restarts_at = math.inf
                 self._reboot(self.clock + 30)

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import anyio
 
+from fleetd.shared.spec import Needs
 from tests.sim.cloud import PRICE, Faults
-from tests.sim.history import Broken, new_history, require
+from tests.sim.history import BOTH, Broken, new_history, require
 
 _WORST = Faults(
     crash=0.006,
@@ -67,6 +68,9 @@ def draw(history, seed):
         retries=random.randint(0, 2),
     )
     history.cloud.stock, history.cloud.bills = random.randint(1, 4), random.random() < 0.7
+    if seed % 4 == 3:
+        history.spec = history.spec.model_copy(update=BOTH | {"needs": Needs(spot=random.random() < 0.5)})
+        history.cloud.other_stock, history.cloud.spot_life = random.randint(1, 2), stretch * random.uniform(60, 600)
     return [
         (stretch * random.uniform(0, 130), random.choice(_MISHAPS), random.random())
         for _ in range(random.randint(0, 3))
@@ -88,7 +92,9 @@ async def _befall(history, mishaps):
             now, mishap, size = history.now(), "offline", 0.1
         if mishap == "long outage":
             mishap, size = "offline", 4 * size
-        if mishap in ("outage", "offline"):
+        if mishap == "outage" and history.spec.other_providers:
+            cloud.other_down_until = now + 500 * size
+        elif mishap in ("outage", "offline"):
             cloud.down_until = now + 500 * size
         for pod in {"partition": cloud.live[:1], "offline": cloud.live}.get(mishap, []):
             pod.cut_since = pod.cut_since if pod.cut_until > now - 60 else now

@@ -59,7 +59,7 @@ esac
 class Box:
     """`prepare` is shell text that makes the image. `volume` is (a folder here, its path inside)."""
 
-    def __init__(self, folder, command, env, prepare="", volume=("", "")):
+    def __init__(self, folder, command, env, prepare="", volume=("", ""), listen=("127.0.0.1", 0)):
         self._scratch = folder / "scratch"
         self._scratch.mkdir(parents=True, exist_ok=True)
         self.log = folder / "console.log"
@@ -81,7 +81,7 @@ class Box:
         self.cut_after = None  # bytes that one connection may carry out before it is cut, once
         self.cuts = 0
         self.delay = 0  # seconds, each way
-        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._listener = socket.create_server(listen)
         self.port = self._listener.getsockname()[1]
         threading.Thread(target=self._accept, daemon=True).start()
 
@@ -91,6 +91,21 @@ class Box:
 
     def listen_inside(self, port):
         return self._inside.submit(socket.create_server, ("127.0.0.1", port)).result()
+
+    def let_out(self, port):
+        """A port on our loopback becomes one on the box's own."""
+
+        def accept():
+            with suppress(OSError):
+                while True:
+                    inner, _ = listener.accept()
+                    try:
+                        self._join(socket.create_connection(("127.0.0.1", port)), inner)
+                    except ConnectionRefusedError:
+                        inner.close()
+
+        self._sockets.add(listener := self.listen_inside(port))
+        threading.Thread(target=accept, daemon=True).start()
 
     def path(self, inside):
         """A file of the box, as seen from here."""
@@ -127,11 +142,14 @@ class Box:
             except (OSError, RuntimeError):
                 outer.close()
                 continue
-            for end in (outer, inner):
-                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._sockets.add(end)
-            threading.Thread(target=self._pump, args=(outer, inner, False), daemon=True).start()
-            threading.Thread(target=self._pump, args=(inner, outer, True), daemon=True).start()
+            self._join(outer, inner)
+
+    def _join(self, outer, inner):
+        for end in (outer, inner):
+            end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._sockets.add(end)
+        threading.Thread(target=self._pump, args=(outer, inner, False), daemon=True).start()
+        threading.Thread(target=self._pump, args=(inner, outer, True), daemon=True).start()
 
     def _arrivals(self, source):
         chunks = iter(partial(source.recv, 2**18), b"")

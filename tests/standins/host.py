@@ -8,22 +8,28 @@ from tests.standins.box import SYSTEM_PATH, Box, nvidia_smi
 from tests.standins.images import IMAGES
 from tests.waiting import wait_for
 
+SSHD = "/usr/sbin/sshd -D -e -f /dev/null -h /etc/ssh/test_key -o PidFile=none"
+
+
+def with_sshd(host_key, client_keys, user="root"):
+    """Shell text that readies a stock OpenSSH server."""
+    return f"""
+        id {user} >/dev/null 2>&1 || useradd -m -s /bin/bash {user}
+        umask 077; mkdir -p ~{user}/.ssh; mkdir -m 755 -p /run/sshd
+        printf %s {shlex.quote(host_key)} >/etc/ssh/test_key
+        echo {shlex.quote(client_keys)} >~{user}/.ssh/authorized_keys; chown -R {user} ~{user}/.ssh
+        sed -i 's/^{user}:![^:]*/{user}:*/' /etc/shadow
+        umask 022
+    """
+
 
 class Host(Box):
     def __init__(self, folder, client_key, gpus=0, image="stock"):
         private = new_key()
         self.host_key = public_half(private)
-        prepare = f"""
-            umask 077; mkdir -p /root/.ssh; mkdir -m 755 -p /run/sshd
-            printf %s {shlex.quote(private)} >/etc/ssh/test_key
-            echo {shlex.quote(client_key)} >/root/.ssh/authorized_keys
-            sed -i 's/^root:![^:]*/root:*/' /etc/shadow
-            umask 022
-            {nvidia_smi([("NVIDIA A40", 46068)] * gpus) if gpus else ""}
-            {IMAGES[image]}
-        """
-        serve = "/usr/sbin/sshd -D -e -f /dev/null -h /etc/ssh/test_key -o PidFile=none & wait"
-        super().__init__(folder, ["/bin/sh", "-c", serve], {"PATH": SYSTEM_PATH}, prepare)
+        cards = nvidia_smi([("NVIDIA A40", 46068)] * gpus) if gpus else ""
+        prepare = with_sshd(private, client_key) + cards + IMAGES[image]
+        super().__init__(folder, ["/bin/sh", "-c", f"{SSHD} & wait"], {"PATH": SYSTEM_PATH}, prepare)
         wait_for(self._answers)
 
     def _answers(self):

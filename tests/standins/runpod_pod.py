@@ -4,6 +4,7 @@ import secrets
 import time
 from datetime import UTC, datetime
 
+from tests.standins import cloud
 from tests.standins.box import SYSTEM_PATH, Box, nvidia_smi
 from tests.standins.images import IMAGES
 
@@ -14,19 +15,12 @@ def stamp(moment):
     return datetime.fromtimestamp(moment, UTC).isoformat().replace("+00:00", "Z")
 
 
-class Pod:
-    def __init__(self, cloud, body, price, cards):
-        self._cloud, self.body, self.price, self.cards = cloud, body, price, cards
-        self.id, self.name, self.key = secrets.token_hex(7), body["name"], f"pod-key-{secrets.token_hex(8)}"
-        self.folder = cloud.folder / self.id
+class Pod(cloud.Pod):
+    def __init__(self, owner, body, price, cards):
+        super().__init__(owner, secrets.token_hex(7), body["name"], price, cards)
+        self.body, self.key = body, f"pod-key-{secrets.token_hex(8)}"
         self.mount = body.get("mounts", {}).get("persistent")
-        self.status, self.box, self.boots = "PROVISIONING", None, True
-        self.created = self._since = time.time()
-        self.ended = self.ended_by = None
         self.centre = (body.get("dataCenterIds") or ["EU-1"])[0]
-        self.remains = b""  # every byte that was on it when it stopped
-        self._paid = 0.0
-        self._servers = []
 
     @property
     def rate(self):
@@ -35,42 +29,11 @@ class Pod:
             return mount * 0.2 / 730 * (self.status == "EXITED")
         return self.price + (mount + self.body.get("disk", 0)) * 0.1 / 730
 
-    @property
-    def bill(self):
-        return self._paid + self.rate * (time.time() - self._since) / 3600
-
-    def _become(self, status):
-        self._paid, self._since, self.status = self.bill, time.time(), status
-
-    def start(self):
-        self._become("RUNNING")
-        if not self.boots:
-            return
-        volume = ("", "")
-        if self.mount:
-            (self.folder / "volume").mkdir(parents=True, exist_ok=True)
-            volume = (self.folder / "volume", self.mount["path"])
+    def _boot(self):
+        volume = (self.folder / "volume", self.mount["path"]) if self.mount else ("", "")
         env = IMAGE_ENV | self.body.get("env", {}) | {"RUNPOD_POD_ID": self.id, "RUNPOD_API_KEY": self.key}
-        image = IMAGES.get(self.body["image"], IMAGES["stock"]) + "\n"
-        prepare = nvidia_smi(self.cards, "/opt/nvidia/bin") + image
-        self.box = Box(self.folder, [*self.body["entrypoint"], *self.body["cmd"]], env, prepare, volume)
-        self._servers = [self._cloud.serve(self.box.listen_inside(self._cloud.port))]
-
-    def halt(self, status, by=None):
-        self._become(status)
-        if status == "TERMINATED":
-            self.ended = time.time()
-        self.ended_by = by
-        if box := self.box:
-            self.box = None
-            self.remains += box.written() + "\n".join(box.commands()).encode()
-            box.stop()
-        for server in self._servers:
-            server.close()
-
-    def restart(self):
-        self.halt("STARTING")
-        self.start()
+        prepare = nvidia_smi(self.cards, "/opt/nvidia/bin") + IMAGES.get(self.body["image"], IMAGES["stock"]) + "\n"
+        return Box(self.folder, [*self.body["entrypoint"], *self.body["cmd"]], env, prepare, volume)
 
     def json(self):
         direct = self.box and {"host": "127.0.0.1", "port": self.box.port, "username": "root", "command": "ssh"}
@@ -87,7 +50,7 @@ class Pod:
             "env": self.body.get("env", {}),
             "registry": self.body.get("registry"),
             "gpu": {"id": self.body["gpu"]["id"], "count": self.body["gpu"].get("count", 1)},
-            "cloud": "SECURE",
+            "cloud": self.body.get("cloud", "SECURE"),
             "dataCenterId": self.centre,
             "cudaVersion": "12.8",
             "ssh": {"proxy": None, "direct": direct if "22/tcp" in self.body.get("ports", []) else None},

@@ -1,59 +1,59 @@
-"""Checks requests and replies against RunPod's OpenAPI file, where a copy lies beside the checkout."""
+"""Checks requests and replies against a vendor's OpenAPI file, where a copy lies beside the checkout."""
 
 import json
 import re
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 
 from jsonschema import Draft202012Validator
 
-_FILE = Path(__file__).parents[3] / "shared/specs/runpod-v2.json"
-_NEWER_THAN_THE_FILE = ("/v2/billing/balance", "/graphql")
 
+class Spec:
+    """`newer` names paths and parameters that the vendor added after the file was written."""
 
-@cache
-def _spec():
-    return json.loads(_FILE.read_text()) if _FILE.exists() else None
+    def __init__(self, name, newer=()):
+        self._file, self._newer = Path(__file__).parents[3] / "shared/specs" / name, newer
 
+    @cached_property
+    def _spec(self):
+        return json.loads(self._file.read_text()) if self._file.exists() else None
 
-def _resolve(node):
-    while "$ref" in node:
-        _, *keys = node["$ref"].split("/")
-        node = _spec()
-        for key in keys:
-            node = node[key]
-    return node
+    def _resolve(self, node):
+        while "$ref" in node:
+            _, *keys = node["$ref"].split("/")
+            node = self._spec
+            for key in keys:
+                node = node[key]
+        return node
 
+    def _errors(self, schema, value):
+        validator = Draft202012Validator({"components": self._spec["components"], "allOf": [schema]})
+        return [f"{error.json_path}: {error.message[:200]}" for error in validator.iter_errors(value)]
 
-def _errors(schema, value):
-    validator = Draft202012Validator({"components": _spec()["components"], "allOf": [schema]})
-    return [f"{error.json_path}: {error.message[:200]}" for error in validator.iter_errors(value)]
+    def _operation(self, method, path):
+        for template, item in self._spec["paths"].items():
+            if re.fullmatch(re.sub(r"\{\w+\}", "[^/]+", template), path):
+                return item.get(method.lower())
+        return None
 
+    def request_errors(self, method, path, query, body):
+        if not self._spec or path in self._newer:
+            return []
+        if not (operation := self._operation(method, path)):
+            return [f"there is no {method} {path}"]
+        parameters = map(self._resolve, operation.get("parameters", []))
+        known = {each["name"]: self._resolve(each["schema"]) for each in parameters}
+        errors = [f"unknown parameter {name}" for name in query.keys() - known.keys() - {*self._newer}]
+        for name in query.keys() & known.keys():
+            read = {"integer": int, "array": lambda text: text.split(",")}.get(known[name].get("type"), str)
+            errors += self._errors(known[name], read(query[name]))
+        if "requestBody" in operation:
+            errors += self._errors(operation["requestBody"]["content"]["application/json"]["schema"], body)
+        return errors
 
-def _operation(method, path):
-    for template, item in _spec()["paths"].items():
-        if re.fullmatch(re.sub(r"\{\w+\}", "[^/]+", template), path):
-            return item.get(method.lower())
-    return None
-
-
-def request_errors(method, path, query, body):
-    if not _spec() or path in _NEWER_THAN_THE_FILE:
-        return []
-    if not (operation := _operation(method, path)):
-        return [f"there is no {method} {path}"]
-    known = {each["name"]: _resolve(each["schema"]) for each in map(_resolve, operation.get("parameters", []))}
-    errors = [f"unknown parameter {name}" for name in query.keys() - known.keys()]
-    for name in query.keys() & known.keys():
-        read = {"integer": int, "array": lambda text: text.split(",")}.get(known[name].get("type"), str)
-        errors += _errors(known[name], read(query[name]))
-    if "requestBody" in operation:
-        errors += _errors(operation["requestBody"]["content"]["application/json"]["schema"], body)
-    return errors
-
-
-def reply_errors(method, path, status, body):
-    operation = _spec() and path not in _NEWER_THAN_THE_FILE and _operation(method, path)
-    if not operation or status >= 300 or not isinstance(body, dict):
-        return []
-    return _errors(_resolve(operation["responses"][str(status)])["content"]["application/json"]["schema"], body)
+    def reply_errors(self, method, path, status, body):
+        operation = self._spec and path not in self._newer and self._operation(method, path)
+        if not operation or status >= 300 or not isinstance(body, dict):
+            return []
+        schema = self._resolve(operation["responses"][str(status)])["content"]["application/json"]["schema"]
+        return self._errors(schema, {key: value for key, value in body.items() if key not in self._newer})

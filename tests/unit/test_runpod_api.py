@@ -9,7 +9,8 @@ from fleetd.remote import start_command
 from fleetd.shared.errors import BadKey, NoFunds, Refused, SoldOut, Unavailable, Unclear
 from fleetd.shared.offers import Order
 from fleetd.shared.spec import Needs, ProviderSettings
-from tests.standins.runpod import KEY, Fault, problem
+from tests.standins.cloud import Fault
+from tests.standins.runpod import KEY, problem
 
 pytestmark = pytest.mark.anyio
 NEEDS = Needs(gpu=("A40",), image="an/image", min_cuda="12.4", min_ram=32)

@@ -1,0 +1,74 @@
+"""`bucket`, on a real S3 server."""
+
+import itertools
+
+import pytest
+
+from tests.conftest import lacking
+from tests.e2e.paid import gated, open_gates, paid_grid, starts
+from tests.s3 import S3, SECRET, WEED
+from tests.waiting import wait_for
+
+NAMES = (f"bucket{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    lacking(None if WEED else "SeaweedFS is not installed")
+    yield (server := S3(tmp_path_factory.mktemp("s3") / "weed"))
+    server.stop()
+
+
+@pytest.fixture
+def s3(server, user, cloud):
+    server.name = next(NAMES)
+    server.make_bucket(server.name)
+    user.env |= server.env
+    cloud.internet.append(server.port)
+    return server
+
+
+def test_with_the_daemon_killed_pods_finish_and_go_and_every_result_is_recovered(user, cloud, s3):
+    pods, limits = {"max": 2, "image": "dash"}, {"lease": "2s"}
+    paid_grid(user, 4, gated(), pods, limits, bucket=f"s3://{s3.name}/evals", canary=False, verify="true")
+    user.submit("--detach")
+    wait_for(lambda: len(list(cloud.folder.glob("*/volume/spool/*"))) == 4)
+    user.kill_daemon()
+    open_gates(cloud)
+    wait_for(lambda: not cloud.live)
+    assert [pod.ended_by for pod in cloud.ours] == ["itself"] * 2
+    assert not any(SECRET.encode() in pod.remains for pod in cloud.ours)
+    archives = [key for key in s3.keys(s3.name) if key.endswith(".tar")]
+    assert len(archives) == 4 and archives[0].startswith("evals/g/runs/")
+    for key in archives:
+        s3.spoil(s3.name, key, b'"score": 8', b'"score": 9')
+    user("wait")
+    assert (user.scores(), starts(cloud)) == ([2, 4, 6, 8], [1, 2, 3, 4, 4])
+    assert s3.keys(s3.name) == [] and SECRET.encode() not in user.every_byte()
+
+
+def test_a_checkpoint_goes_from_pod_to_pod_without_coming_here(user, cloud, s3):
+    run = """cd "$FLEETD_CHECKPOINT"
+    case $FLEETD_ATTEMPT in
+    1) mkdir a; head -c 3000000 /dev/urandom >a/w; sha256sum a/w >sum; sleep 600 ;;
+    2) sha256sum -c sum; echo 7 >more; exit 1 ;;
+    3) sha256sum -c sum; echo "{\\"score\\": $(cat more)}" >"$FLEETD_OUT/m.json" ;;
+    esac"""
+    paid_grid(user, 1, run, bucket=f"s3://{s3.name}")
+    user.submit("--detach")
+    wait_for(lambda: any(key.endswith("/index") for key in s3.keys(s3.name)))
+    with cloud.lock:
+        cloud.ours[0].halt("TERMINATED")
+    user("wait")
+    assert user.scores() == [7] and s3.keys(s3.name) == []
+    assert not (user.project / "results/g/checkpoints").exists()
+
+
+def test_a_pod_that_cant_reach_the_bucket_has_its_checkpoint_copied_home(user, cloud, s3):
+    cloud.internet.clear()
+    paid_grid(user, 1, 'echo >"$FLEETD_CHECKPOINT/w"; sleep 600', bucket=f"s3://{s3.name}")
+    user.env["AWS_SECRET_ACCESS_KEY"] = "wrong"
+    assert "SignatureDoesNotMatch" in user.submit(code=2).stderr and not cloud.ours
+    user.env |= s3.env
+    user.submit("--detach")
+    assert wait_for(lambda: list(user.project.glob("results/g/checkpoints/*/w")))

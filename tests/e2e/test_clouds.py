@@ -1,0 +1,134 @@
+"""Whole runs on Vast and Lambda, and across providers."""
+
+import json
+import math
+
+import pytest
+
+from tests.standins.cloud import Fault
+from tests.user import SCORE
+from tests.waiting import wait_for
+
+GATED = f"until [ -e /tmp/gate ]; do echo waiting; sleep 0.1; done; {SCORE}"
+
+
+def grid(user, cells, run, provider, pods=None, **keys):
+    keys = {"limits": {"budget": 5}, "canary": False} | keys
+    user.grid(cells, run, pods={"provider": provider, "max": 1} | (pods or {}), **keys)
+
+
+def open_gate(pod):
+    pod.box.path("/tmp/gate").touch()
+
+
+def providers(user):
+    return [json.loads(path.read_text())["provider"] for path in user.project.glob("results/g/cells/*/manifest.json")]
+
+
+def test_a_grid_finishes_across_providers_while_one_sells_out_and_another_is_down(user, clouds):
+    vast, runpod, down = clouds("vast"), clouds("runpod"), clouds("lambda")
+    down.faults.append(Fault(".*", 503, times=math.inf))
+    vast.on_create = lambda _: len(vast.ours) == 2 and vast.sell_out()
+    theirs = vast.add_pod("someone-elses")
+    grid(user, 6, GATED, ["lambda", "runpod", "vast"], {"gpu": "A40", "max": 3})
+    assert "lambda answered 503" in user.submit("--detach").stderr
+    status = user.until(lambda status: status["cells"]["running"] == 3)
+    assert [pod["provider"] for pod in status["pods"]["each"]] == ["vast", "vast", "runpod"]
+    assert status["burn_rate"] == pytest.approx(sum(pod.rate for pod in vast.live + runpod.live), rel=1e-3)
+    assert len(json.loads(user("pods", "--json", code=1).stdout)) == 3
+    user.kill_daemon()
+    for pod in vast.live + runpod.live:
+        open_gate(pod)
+    user("wait")
+    assert user.scores() == [2, 4, 6, 8, 10, 12] and set(providers(user)) == {"vast", "runpod"}
+    assert not vast.live and not runpod.live and theirs.status == "RUNNING"
+    assert user.status()["spend"] == pytest.approx(vast.ledger + runpod.ledger, rel=0.15)
+    remains = b"".join(pod.remains for pod in vast.ours + runpod.ours) + user.every_byte()
+    assert not any(cloud.key.encode() in remains for cloud in (vast, runpod, down))
+
+
+def test_free_slots_come_first(user, cloud):
+    user.grid(4, "sleep 600", pods={"provider": ["runpod", "local"]}, limits={"budget": 5}, canary=False)
+    user.command = ["taskset", "-c", "0", *user.command]
+    plan = json.loads(user("plan", "grid.yaml", "--json").stdout)
+    assert [offer["provider"] for offer in plan["offers"]][:2] == ["local", "runpod"]
+    user.submit("--detach", "--max-pods", "2")
+    status = user.until(lambda status: status["cells"]["running"] == 2)
+    assert [pod["provider"] for pod in status["pods"]["each"]] == ["local", "runpod"]
+    assert "Reaped 2 of 2" in user("reap", "--all", "--yes").stderr and not cloud.live
+
+
+def test_a_vast_pod_parks_and_another_destroys_itself_with_its_own_key(user, clouds):
+    vast = clouds("vast")
+    grid(
+        user,
+        1,
+        f'[ "$FROM_THE_IMAGE" ] && [ -z "${{CONTAINER_API_KEY-}}" ]; {GATED}',
+        "vast",
+        limits={"budget": 5, "lease": "2s"},
+    )
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    user.kill_daemon()
+    open_gate(pod := vast.ours[0])
+    wait_for(lambda: (pod.status, pod.ended_by) == ("EXITED", "itself"))
+    user("wait")
+    assert (user.scores(), len(vast.ours), vast.live) == ([2], 1, [])
+
+    grid(
+        user, 1, SCORE, "vast", setup="until [ -e /tmp/gate ]; do sleep 0.1; done", limits={"budget": 5, "lease": "2s"}
+    )
+    user.submit("--detach")
+    wait_for(lambda: vast.live and vast.live[0].box and any("setup" in each for each in vast.live[0].box.commands()))
+    user.kill_daemon()
+    open_gate(pod := vast.live[0])
+    wait_for(lambda: (pod.status, pod.ended_by) == ("TERMINATED", "itself"))
+
+
+def test_an_outbid_pod_is_cleaned_up_and_its_cell_resumes_at_last_on_demand(user, clouds):
+    vast = clouds("vast")
+    vast.asks = vast.asks[:3]
+    run = f'cd "$FLEETD_CHECKPOINT"; [ ! -e n ] || {{ {SCORE}; exit; }}; echo >x; mv x n; sleep 600'
+    grid(user, 1, run, "vast", {"spot": True, "gpu": "A40"}, retries=0)
+    for ask in vast.asks:
+        ask.min_bid = 0.25
+    # The first bid fails, and leaves a contract.
+    vast.faults.append(Fault("PUT .*/asks/.*", 200, {"success": False, "new_contract": 7000}, after=True))
+    user.submit("--detach")
+    wait_for(lambda: list(user.project.glob("results/g/checkpoints/*/n")))
+    with vast.lock:
+        vast.live[0].halt("EXITED")
+    user("wait")
+    assert user.home.log.read_text().count("it was outbid") == 2
+    assert [pod.body.get("price") for pod in vast.ours] == [0.275, 0.275, None]
+    assert (user.scores(), vast.live) == ([2], [])
+
+
+def test_lambda_runs_the_image_through_its_docker_and_warns_that_it_cant_stop_itself(user, clouds):
+    cloud = clouds("lambda")
+    run = """until [ -e /tmp/gate ]; do sleep 0.1; done
+    echo "{\\"score\\": \\"$FROM_THE_IMAGE $PWD\\"}" >"$FLEETD_OUT/m.json" """
+    grid(user, 1, run, "lambda", {"gpu": "RTX A6000", "image": "ghcr.io/me/evals:3"})
+    assert "a lambda pod can't stop itself" in user.submit("--detach").stderr
+    user.until(lambda status: status["cells"]["running"])
+    user.kill_daemon()
+    assert user("ssh", cloud.ours[0].name, "echo $FROM_THE_IMAGE").stdout == "ghcr.io/me/evals:3\n"
+    open_gate(cloud.ours[0])
+    user("wait")
+    assert (user.scores(), cloud.live) == (["ghcr.io/me/evals:3 /fleetd/work"], [])
+    assert not list(user.home.folder("host_keys").iterdir())
+
+
+def test_gpus_and_doctor_cover_every_provider_that_has_a_key(user, clouds):
+    for kind in ("vast", "lambda"):
+        clouds(kind)
+    del user.config["providers"]["runpod"]
+    user.configure()
+    offers = json.loads(user("gpus", "--min-vram", "80GB", "--count", "1", "--json").stdout)
+    assert [(offer["provider"], offer["gpu"]) for offer in offers] == [
+        ("vast", "A100 SXM"),
+        ("vast", "H100 SXM"),
+        ("lambda", "H100 SXM"),
+    ]
+    said = user("doctor").stdout
+    assert "vast balance: $100" in said and "lambda key: accepted" in said and "runpod" not in said

@@ -1,0 +1,50 @@
+"""Runs across two providers, on spot pods, and on pods that can't stop themselves."""
+
+import math
+
+import pytest
+
+from fleetd.shared.spec import Needs, ProviderSettings
+from tests.sim.cloud import OTHER
+from tests.sim.history import BOTH
+
+
+def rented(h):
+    return [pod.provider for pod in h.cloud.ours]
+
+
+def test_the_cheaper_provider_is_used_as_far_as_its_stock_goes(h):
+    h.cloud.other_stock = 2
+    h.grid([600] * 9, **BOTH)
+    assert (h.play().state, rented(h)) == ("done", [OTHER, OTHER, "sim"])
+
+
+def test_one_providers_outage_stops_no_other(h):
+    async def script():
+        await h.until(lambda: h.count("running") == 2)
+        h.cloud.other_down_until = h.now() + 20_000
+        await h.until(lambda: h.count("done") == 12)
+        assert h.now() < h.cloud.other_down_until
+        h.cloud.other_down_until = 0
+
+    h.cloud.other_stock = 1
+    h.grid([300] * 12, max_pods=2, canary=None, **BOTH)
+    assert (h.play(script).state, rented(h)) == ("done", [OTHER, "sim"])
+
+
+def test_a_provider_whose_pods_never_boot_is_passed_over(h):
+    h.cloud.on_create = lambda pod: pod.provider == OTHER and setattr(pod, "up_at", math.inf)
+    h.grid([300] * 3, max_pods=1, **BOTH)
+    assert (h.play().state, rented(h)) == ("done", [OTHER, "sim"])
+
+
+@pytest.mark.parametrize(("life", "kinds"), [(200, [True, True, False]), (3000, [True] * 3)])
+def test_spot_is_left_only_when_lost_work_outweighs_its_discount(h, life, kinds):
+    h.cloud.on_create = lambda pod: pod.order.offer.spot and setattr(pod, "outbid_at", h.now() + life)
+    h.grid([300] * 22, max_pods=1, retries=0, needs=Needs(spot=True), **BOTH)
+    assert (h.play().state, [pod.order.offer.spot for pod in h.cloud.ours]) == ("done", kinds)
+
+
+def test_with_no_watchdog_the_daemon_holds_the_budget(h):
+    h.grid([100] * 40, budget=2, other_providers=(ProviderSettings(name=OTHER, kind="lambda"),))
+    assert (h.play().state, set(rented(h))) == ("over_budget", {OTHER}) and 1.5 < h.ledger <= 2
