@@ -22,6 +22,7 @@ class Account:
     orphans: list[Listed] = field(default_factory=list)  # named by this home, and in no row
     error: ProviderError | None = None
     asked_at: float = -math.inf  # when the last listing that has ended began
+    failing_since: float = math.inf
     bell: Bell = field(default_factory=Bell)
     _round: anyio.Event = field(default_factory=anyio.Event)
 
@@ -32,6 +33,7 @@ class Account:
 
     def end_round(self, began: float, error: ProviderError | None) -> None:
         self.asked_at, self.error = began, error
+        self.failing_since = min(self.failing_since, began) if error else math.inf
         self._round.set()
         self._round = anyio.Event()
 

@@ -1,11 +1,12 @@
 """Copies a running cell's $FLEETD_CHECKPOINT home, and restores it before the cell's next attempt."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import anyio
 
-from fleetd.daemon.depot import Checkpoint
+from fleetd.daemon.depot import Checkpoint, Depot
 from fleetd.daemon.pod import LiveAttempt, LivePod
 from fleetd.daemon.run import LiveRun
 from fleetd.planner.saves import QUIET_SECONDS, Saves
@@ -15,7 +16,7 @@ from fleetd.shared.errors import BadCopy, BucketDown, CommandFailed, DiskFull
 from fleetd.shared.link import Link, Report
 from fleetd.shared.saved import Saved
 from fleetd.shared.states import AttemptState, CellState
-from fleetd.shared.tasks import Bell
+from fleetd.shared.tasks import Backoff, Bell
 from fleetd.shared.text import describe
 
 _LONGEST_PAUSE = 15
@@ -74,16 +75,18 @@ class Checkpoints:
                 self._pod.bell.ring()
 
     async def _look_in_bucket(self, due: list[LiveAttempt]) -> None:
-        for tries in range(1, _BUCKET_TRIES + 1):
+        # A cell that has run before may have hours of work there, so it waits about two minutes.
+        most, pauses = _BUCKET_TRIES * (3 if any(each.cell.attempts for each in due) else 1), Backoff(0.5, 30)
+        for tries in range(1, most + 1):
             if not (due and self._run.depot):
                 return
             try:
                 found = await self._run.depot.checkpoints({attempt.cell.id for attempt in due})
             except BucketDown as error:
-                if tries == _BUCKET_TRIES:
+                if tries == most:
                     self._run.warn_once(f"checkpoints go through this machine for now: {error}")
                     self._run.commit()
-                await anyio.sleep(1)
+                await anyio.sleep(pauses.next())
             else:
                 self._in_bucket |= {attempt.step: found.get(attempt.cell.id) for attempt in due}
                 return
@@ -92,22 +95,29 @@ class Checkpoints:
         run, home, pushed = self._run, self._home(attempt), self._in_bucket.get(attempt.step)
         copied_at = max((at for _, at in checkpoint.held(home).values()), default=None) if home.is_dir() else None
         if run.depot and pushed and pushed.at >= (copied_at or 0):
-            for _ in range(_BUCKET_TRIES):
-                try:
-                    await self._link.restore_from(attempt.step, run.depot.for_restoring(attempt.cell.id, pushed))
-                    return True
-                except CommandFailed as error:
-                    why = error
-            run.tell(
-                "warning",
-                f"{describe(attempt.cell.params)} can't have its checkpoint from the bucket: {why}",
-                self._pod,
-            )
-            run.commit()
-            del self._in_bucket[attempt.step]
+            try:
+                await self._from_bucket(run.depot, attempt, pushed)
+                return True
+            except (BucketDown, DiskFull) as error:
+                cell = describe(attempt.cell.params)
+                run.tell("warning", f"{cell} can't have its checkpoint from the bucket: {error}", self._pod)
+                run.commit()
+                del self._in_bucket[attempt.step]
         if copied_at is not None:
             await self._link.restore(attempt.step, home)
         return copied_at is not None
+
+    async def _from_bucket(self, depot: Depot, attempt: LiveAttempt, pushed: Checkpoint) -> None:
+        for _ in range(_BUCKET_TRIES):
+            with suppress(CommandFailed):
+                return await self._link.restore_from(attempt.step, depot.for_restoring(attempt.cell.id, pushed))
+        # The pod may have no route to the store.
+        archive = self._run.folder.staging(f"{self._pod.name}-checkpoint.tar")
+        try:
+            await depot.download_checkpoint(attempt.cell.id, pushed, archive)
+            await self._link.restore(attempt.step, archive)
+        finally:
+            archive.unlink(missing_ok=True)
 
     async def keep_copying(self) -> None:
         while True:

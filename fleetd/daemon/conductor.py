@@ -80,7 +80,7 @@ class Conductor:
         # A pod that one listing has missed is about to be found gone, and its cost put right.
         for pod in run.pods.values():
             account = run.account_of(pod)
-            settling = account.healthy and pod.unwatched and pod.absences and not (pod.vanished and pod.note)
+            settling = account.healthy and pod.unwatched and pod.absences
             if settling or not run.has_asked(account):
                 return None
         acted = False

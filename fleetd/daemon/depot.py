@@ -7,8 +7,10 @@ checkpoints/CELL/index, a-N, b-N    the slot that is whole with its parts' sums,
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fleetd.shared.errors import BucketDown
 from fleetd.shared.spec import BucketAccess
 
 if TYPE_CHECKING:
@@ -62,6 +64,12 @@ class Depot:
             if key in listing and _INDEX.fullmatch(text := await self.bucket.read(key)):
                 found[cell] = Checkpoint(text[0], text.split()[1:], listing[key].at)
         return found
+
+    async def download_checkpoint(self, cell: str, last: Checkpoint, archive: Path) -> None:
+        archive.unlink(missing_ok=True)
+        for number, digest in enumerate(last.sums):
+            if await self.bucket.download(f"{_CHECKPOINTS}{cell}/{last.slot}-{number}", archive) != digest:
+                raise BucketDown("its checksum does not match")
 
     async def results(self, pod: str) -> dict[str, "Stored"]:
         """By their names under the pod's prefix."""

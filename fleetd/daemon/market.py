@@ -82,6 +82,8 @@ class Market:
 
     def failed(self, offer: Offer, error: ProviderError) -> None:
         if isinstance(error, SoldOut):
+            # Its next create is not worth holding up the other providers for.
+            self._troubled |= self._rent_at > self._now()
             self.offers = [replace(each, stock="none") if each.key == offer.key else each for each in self.offers]
             if not any(each.in_stock for each in self.offers):
                 self._note_no_stock()

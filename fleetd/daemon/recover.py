@@ -24,7 +24,7 @@ from fleetd.shared.text import count
 
 T = TypeVar("T")
 
-_TRIES = {False: 40, True: 3}  # about half an hour, and a few seconds when the run is ending anyway
+_TRIES = {False: 40, True: 3}  # about half an hour, and a few seconds when a pod bills meanwhile or the run is ending
 
 
 class _Pushed:
@@ -37,6 +37,7 @@ class _Pushed:
     async def fetch(self, steps: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
         (step,), name = steps, self._pod.name
         path = self._run.folder.staging(f"{name}.tar")
+        path.unlink(missing_ok=True)
         try:
             await self._depot.bucket.download(f"{self._depot.of_pod(name)}{step}.tar", path)
             return await self._run.world.offload(partial(_read, path, unpack)), self.sums
@@ -73,7 +74,7 @@ async def _take(run: LiveRun, pod: LivePod, depot: Depot) -> None:
         run.commit()
 
 
-async def recover(run: LiveRun, pod: LivePod) -> bool:
+async def recover(run: LiveRun, pod: LivePod, *, hurry: bool) -> bool:
     """False when the bucket may still hold something of the pod's."""
     with suppress(DiskFull):
         await Collector(run, pod, None).verify_kept()
@@ -84,7 +85,7 @@ async def recover(run: LiveRun, pod: LivePod) -> bool:
             break
         except (BucketDown, DiskFull) as error:
             pod.note, tries = f"its results may be in the bucket: {error}", tries + 1
-        if tries >= _TRIES[run.row.ending is not None]:
+        if tries >= _TRIES[hurry or run.row.ending is not None]:
             run.tell("warning", f"{pod.note}. They are left under {run.depot.of_pod(pod.name)}", pod)
             return False
         run.bell.ring()

@@ -39,6 +39,7 @@ _LONGEST_TICK = 10
 _BLACKOUT_PATIENCE = 4  # when every pod falls silent together, it is more likely that our own SSH is blocked
 _FORECAST_SECONDS = 0.5
 _OUTBIDS_TO_JUDGE = 2
+_OUTAGE_SECONDS = 30
 
 
 class LiveRun:
@@ -113,7 +114,7 @@ class LiveRun:
             self._held_back = max(self._held_back, row.unproven)
         pool, offer = self.pools[row.pool], self._offer_of(row)
         if row.round == self.row.round and (row.fault or row.streak):
-            pool.past.append(PastPod(offer.id, row.location, row.fault))
+            pool.past.append(PastPod(offer.id, row.location, row.fault, offer.paid == self.spec.paid))
         if offer.spot and row.provider_id:
             pool.spot_seconds += (row.gone_at or row.created_at) - row.created_at
             pool.lost_seconds += row.lost_seconds
@@ -229,9 +230,12 @@ class LiveRun:
         if queue.is_stale(now, now - self.row.created_at):
             # A pod that can't be heard may have ended its cell long ago.
             queue.refit([view.timing for view in self.views(now) if view.timing and view.linked], now)
+        down = {name for name, account in self.accounts.items() if now - account.failing_since > _OUTAGE_SECONDS}
+        down = down if any(map(self.hears, self.accounts.values())) and not self.row.ending else set()
         views: dict[int, list[PodView]] = {number: [] for number in self.pools}
         for pod in self.pods.values():
-            views[pod.pool.id].append(pod.view(queue, now))
+            views[pod.pool.id].append(view := pod.view(queue, now))
+            view.stranded = pod.offer.provider in down and not (view.linked or view.holds_work)
         access = {number: self._access(pool, now) for number, pool in self.pools.items()}
         pools = [
             Pool(
@@ -320,7 +324,8 @@ class LiveRun:
         """Say why a pod goes. A fault, once found, stands."""
         if pod.row.fault is None:
             pod.row.reason, pod.row.fault = mask(reason, self.credentials.hidden), fault
-            pod.pool.standing.strikes += STRIKES[fault] if fault else 0
+            # Where pods can be rented, a free host that fails is dropped, and says nothing of the grid.
+            pod.pool.standing.strikes += STRIKES[fault] if fault and pod.offer.paid == self.spec.paid else 0
             pod.pool.save()
 
     def retire(self, pod: LivePod, reason: str, fault: Fault | None = None) -> None:

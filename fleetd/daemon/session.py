@@ -47,7 +47,7 @@ class Session:
     async def serve(self) -> None:
         hello = await self._link.hello()
         if self._pod.row.nonce not in (None, hello.nonce):
-            await recover(self._run, self._pod)
+            await recover(self._run, self._pod, hurry=True)
         self._greet(hello)
         async with task_group() as tasks:
             tasks.start_soon(self._give_orders)

@@ -244,6 +244,8 @@ class Supervisor:
         await self._check_bill()
         if row.provider_id and pod.state != PodState.TERMINATING:
             self._explain_loss()
+        # Its cost is settled, so the run need not wait for what follows.
+        pod.unwatched = False
         await self._recover()
         await run.world.offload(partial(run.folder.clear_staging, pod.name))
         meter(row, run.world.now())
@@ -270,7 +272,7 @@ class Supervisor:
             # So that it is given nothing more meanwhile.
             run.move(pod, PodState.TERMINATING)
         run.commit()
-        if await recover(run, pod) and run.depot:
+        if await recover(run, pod, hurry=False) and run.depot:
             with suppress(BucketDown):
                 running = {each.cell.id: each for each in pod.in_state_of(AttemptState.RUNNING)}
                 for cell, saved in (await run.depot.checkpoints(running) if running else {}).items():

@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from natsort import natsorted
-
 from fleetd.grid import ranges
 from fleetd.grid.document import UNFIT, Document, Place, Value
 from fleetd.grid.textfile import read_text
@@ -160,6 +158,9 @@ def _lines(document: Document, place: Place, name: str, sources: Sources) -> lis
 
 
 def _glob(document: Document, place: Place, pattern: str, sources: Sources) -> list[str]:
+    # Slow to import, and seldom needed.
+    from natsort import natsorted
+
     whole = os.path.expanduser(pattern)  # noqa: PTH111
     matches = glob.iglob(whole, root_dir=document.folder, recursive=True)  # noqa: PTH207
     found = natsorted({match.rstrip("/") or "/" for match in islice(matches, MAX_CELLS + 1)})

@@ -19,12 +19,13 @@ BAD_NEW_STREAK = 3  # enough for a pod that never passed a cell, where others di
 MAX_LOSSES = 3  # lost pods after which the cell itself is taken for the cause
 _PROBES = 3
 _FAULTS_PER_OFFER = 2
+_STRIKES_TO_MOVE = 3
 _SLOW = 1.5  # times as long as its peers take
 _SLOW_CELLS = 2
 
 
 def may_replace(pool: Pool) -> bool:
-    faults = sum(pod.fault not in BAD_LUCK for pod in pool.past)
+    faults = sum(pod.counts and pod.fault not in BAD_LUCK for pod in pool.past)
     return pool.strikes < MAX_STRIKES and faults < 2 * pool.spec.max_pods + 6
 
 
@@ -57,12 +58,19 @@ def usable_offers(pool: Pool) -> list[Offer]:
     refusals = Counter(pod.offer for pod in faulty if pod.fault == Fault.REFUSED)
     paid = [offer for offer in pool.offers if offer.paid and refusals[offer.id] < _FAULTS_PER_OFFER]
     # While pods keep failing, each try goes to the provider that has failed least.
-    failures = Counter(pod.offer[0] for pod in faulty if pool.strikes)
+    strikes: Counter[str] = Counter()
+    for pod in pool.past if pool.strikes else ():
+        strikes[pod.offer[0]] += STRIKES[pod.fault] if pod.fault else 0
     avoid = bad_locations(pool)
 
     def rank(offer: Offer) -> tuple[bool, int, bool, float]:
         shunned = faults[offer.id] >= _FAULTS_PER_OFFER or offer.location in avoid
-        return offer.provider in pool.closed, failures[offer.provider], shunned, cost_of_work(pool, offer)
+        return (
+            offer.provider in pool.closed,
+            strikes[offer.provider] // _STRIKES_TO_MOVE,
+            shunned,
+            cost_of_work(pool, offer),
+        )
 
     return [*sorted(free, key=lambda offer: doubts[offer.id]), *sorted(paid, key=rank)]
 

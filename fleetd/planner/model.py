@@ -38,13 +38,14 @@ class PodView:
     share: float = 0
     margin: float = 0
     reprieved: bool = False  # it gets one try at being fetched, whatever is left of its share
+    stranded: bool = False  # it is of no use while its provider is down, and another is up
     # Both count only the time in which a fault could not have been ours.
     silent: float = 0
     in_state: float = 0
 
     @property
     def active(self) -> bool:
-        return self.state in STARTING or self.state == PodState.WORKING
+        return not self.stranded and (self.state in STARTING or self.state == PodState.WORKING)
 
     @property
     def ready(self) -> bool:
@@ -62,6 +63,7 @@ class PastPod:
     offer: tuple[str, str]  # its id
     location: str
     fault: Fault | None
+    counts: bool = True  # toward giving the pool up
 
 
 @dataclass(frozen=True)

@@ -35,13 +35,14 @@ def plan(snapshot: Snapshot, now: float) -> list[Action]:
 
 
 def _shopping(snapshot: Snapshot, wants: Sequence[Want], purse: Purse) -> Iterator[Rent | Shop]:
-    room = snapshot.spec.max_pods - len(snapshot.pods)
+    placed = [pod for pod in snapshot.pods if not pod.stranded]
+    room = snapshot.spec.max_pods - len(placed)
     if all(pool.in_canary for pool in snapshot.pools):
-        room = min(room, 1 - len(snapshot.pods))
+        room = min(room, 1 - len(placed))
     used = Counter(pod.offer.id for pod in snapshot.pods)
     for want in sorted(wants, key=lambda want: (len(want.pool.pods), want.rate)):
         pool = want.pool
-        allowed = min(want.pods, room, 1 - len(pool.pods) if pool.in_canary else room)
+        allowed = min(want.pods, room, 1 - sum(not pod.stranded for pod in pool.pods) if pool.in_canary else room)
         if allowed <= 0:
             # It may be left out only because it is sold out, or the offers that the money can pay for are.
             yield from [Shop(pool.id)] * bool(pool.queue and not pool.pods and (not snapshot.pods or not want.in_stock))
@@ -52,7 +53,7 @@ def _shopping(snapshot: Snapshot, wants: Sequence[Want], purse: Purse) -> Iterat
             rentals: list[Rent | Shop] = list(_free_slots(pool, free, min(allowed, want.free or allowed), used))
             room -= len(rentals)
             yield from rentals or [Shop(pool.id)]
-        elif sum(pod.offer.paid for pod in snapshot.pods) < (snapshot.spec.max_paid or snapshot.spec.max_pods):
+        elif sum(pod.offer.paid for pod in placed) < (snapshot.spec.max_paid or snapshot.spec.max_pods):
             # One at a time: each answer says whether the offer has more.
             offer, wanted = offers[0], sum(each.paid_later for each in wants)
             share = purse.first_share(offer.rate, wanted)

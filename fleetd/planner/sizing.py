@@ -150,6 +150,9 @@ def wants(snapshot: Snapshot, purse: Purse, now: float) -> list[Want]:
         if snapshot.spec.paid and not all(offer.paid for offer in want.offers):
             _take_stock_of_slots(snapshot, want)
         want.free = min(want.free, room)
+        if room and want.rate and not purse.affordable(1, want.rate, least := least_work(want.pool)):
+            # The best buy may cost more an hour than another that the money can still pay for.
+            want.offers = [offer for offer in want.offers if purse.affordable(1, offer.rate, least)] or want.offers
         paid = min(room - want.free, (snapshot.spec.max_paid or room + renting) - renting)
         want.later = want.free + (paid > 0 and purse.affordable(paid, want.rate, least_work(want.pool)))
         ceilings[want.pool.id] = want.later and _ceiling(snapshot, want, now)

@@ -18,7 +18,7 @@ from fleetd.shared.errors import NoFunds, Refused, SoldOut, Unavailable, Unclear
 from fleetd.shared.offers import Address, Listed, Offer, Order, Status, home_of
 from fleetd.shared.spec import Needs, ProviderSettings
 
-_STATUS = {"unhealthy": Status.BROKEN, "preempted": Status.TAKEN}
+_STATUS = {"unhealthy": Status.BROKEN, "preempted": Status.TAKEN, "terminating": Status.TAKEN}
 _ENTER = "sh .fleetd/enter"
 _ENTERED = 'if [ -f .fleetd/enter ]; then echo ready; else echo "fleetd has not set it up"; fi'
 _ARM = re.compile(r"\bG[HB]\d{3}\b")
@@ -115,7 +115,7 @@ class Lambda(Rest):
         # The key may have been deleted from the account.
         self._key_names = {} if code != "insufficient-capacity" else self._key_names
         if code in ("insufficient-capacity", "quota-exceeded"):
-            raise SoldOut(reason)
+            raise (SoldOut if code == "insufficient-capacity" else Unavailable)(reason)
         raise (NoFunds if code in ("account-inactive", "invalid-address") else Refused if code else Unavailable)(reason)
 
     def _listed(self, pod: dict[str, Any]) -> Listed | None:
@@ -125,6 +125,8 @@ class Lambda(Rest):
         if pod["status"] in ("active", "unhealthy") and pod.get("ip") and home_of(name):
             address = Address(pod["ip"], port=22, user="ubuntu", first_use=name, gate=_ENTERED, enter=_ENTER)
         status, rate = _STATUS.get(pod["status"], Status.UP), kind.get("price_cents_per_hour", 0) / 100
+        # The bill ends with the terminate, though the machine is listed for minutes more.
+        rate *= pod["status"] != "terminating"
         region = (pod.get("region") or {}).get("name", "")
         return Listed(str(pod["id"]), name, status, rate, address, kind.get("gpu_description", ""), region)
 

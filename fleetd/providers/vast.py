@@ -201,7 +201,9 @@ class Vast(Rest):
         return Status.BROKEN if actual != "running" and _BROKEN.search(pod.get("status_msg") or "") else Status.UP
 
     async def _page(self, cursor: str | None) -> tuple[dict[str, Listed | None], str | None]:
-        query = {"limit": _PAGE} | ({"after_token": cursor} if cursor else {})
+        query = {"limit": str(_PAGE), "order_by": '[{"col": "id", "dir": "asc"}]'} | (
+            {"after_token": cursor} if cursor else {}
+        )
         response = await self._api.call("GET", "/v1/instances/", params=query)
         if response.status_code in (403, 404):
             raise self._api.bad_key(response)

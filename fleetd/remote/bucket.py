@@ -1,5 +1,6 @@
 """An S3-compatible store. Every request is a presigned address, for this machine as for a pod."""
 
+import hashlib
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -73,17 +74,21 @@ class Bucket:
                     break
         return data.decode(errors="replace")
 
-    async def download(self, key: str, path: Path) -> None:
+    async def download(self, key: str, path: Path) -> str:
+        """Adds it to the end of the file, and returns its SHA-256."""
+        digest = hashlib.sha256()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             async with (
                 self._call("GET", self.address("GET", key)) as response,
-                await anyio.open_file(path, "wb") as file,
+                await anyio.open_file(path, "ab") as file,
             ):
                 async for chunk in response.aiter_bytes(2**20):
+                    digest.update(chunk)
                     await file.write(chunk)
         except OSError as error:
             raise DiskFull(f"can't write to {path.parent}: {error.strerror}") from error
+        return digest.hexdigest()
 
     async def listing(self, under: str) -> dict[str, Stored]:
         found, query = {}, {"list-type": "2", "prefix": self._access.prefix + under}

@@ -7,7 +7,7 @@ import secrets
 import shlex
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -86,8 +86,7 @@ class SshLink:
         return cards.parse_cards(text)
 
     async def start(self, job: Job) -> None:
-        with job.bundle.open("rb") as bundle:
-            await self._connection.run(self._verb("ship"), iter(partial(bundle.read, CHUNK_BYTES), b""))
+        await self._connection.run(self._verb("ship"), wire.file_chunks(job.bundle, CHUNK_BYTES))
         await self._connection.run(self._verb("start"), [wire.job_archive(job)])
 
     @asynccontextmanager
@@ -109,8 +108,9 @@ class SshLink:
     async def fetch_saved(self, step: str, names: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
         return await self._pull("checkpoints", [f"{step}/out/{name}" for name in names], unpack)
 
-    async def restore(self, step: str, folder: Path) -> None:
-        await self._connection.run(self._verb("restore", step), wire.folder_archive(folder, CHUNK_BYTES))
+    async def restore(self, step: str, source: Path) -> None:
+        chunks = (wire.folder_archive if source.is_dir() else wire.file_chunks)(source, CHUNK_BYTES)
+        await self._connection.run(self._verb("restore", step), chunks)
 
     async def restore_from(self, step: str, addresses: Mapping[str, str]) -> None:
         await self._connection.run(

@@ -69,6 +69,11 @@ def parse_saved(text: str) -> dict[str, Saved]:
     }
 
 
+def file_chunks(path: Path, chunk_bytes: int) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from iter(partial(file.read, chunk_bytes), b"")
+
+
 def folder_archive(folder: Path, chunk_bytes: int) -> Iterator[bytes]:
     """A tar stream that is never held whole."""
     for name in walk_files(folder):
@@ -81,8 +86,7 @@ def folder_archive(folder: Path, chunk_bytes: int) -> Iterator[bytes]:
             member.size = status.st_size
         yield member.tobuf(tarfile.GNU_FORMAT)
         if member.size:
-            with path.open("rb") as file:
-                yield from iter(partial(file.read, chunk_bytes), b"")
+            yield from file_chunks(path, chunk_bytes)
             yield bytes(-member.size % tarfile.BLOCKSIZE)
     yield bytes(tarfile.RECORDSIZE)
 

@@ -119,8 +119,8 @@ class Link(Source, Protocol):
     async def fetch_saved(self, step: str, names: Sequence[str], unpack: Callable[[IO[bytes]], T]) -> tuple[T, Sums]:
         """As `fetch`, with these files in the place of the step's outputs."""
 
-    async def restore(self, step: str, folder: Path) -> None:
-        """Fill the step's $FLEETD_CHECKPOINT, unless it is staged already."""
+    async def restore(self, step: str, source: Path) -> None:
+        """Fill the step's $FLEETD_CHECKPOINT from a folder or a tar file, unless it is staged already."""
 
     async def restore_from(self, step: str, addresses: Mapping[str, str]) -> None:
         """The same, from the bucket."""

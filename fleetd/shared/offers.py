@@ -84,7 +84,7 @@ class Status(StrEnum):
     UP = "up"  # starting or running, and billing in full
     STOPPED = "stopped"
     BROKEN = "broken"
-    TAKEN = "taken"  # outbid or preempted; what is left of it may bill until it is terminated
+    TAKEN = "taken"  # outbid, preempted or going; what is left of it may bill until it is terminated
     UNKNOWN = "unknown"  # its host did not answer
 
 

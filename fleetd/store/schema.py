@@ -7,6 +7,7 @@ from sqlalchemy import Engine, StaticPool, create_engine, event, inspect, text
 from sqlalchemy.engine import URL
 
 from fleetd.shared.errors import UserError
+from fleetd.store.tables import Run
 
 HEAD = "0003"  # known here so that an ordinary start need not import Alembic
 
@@ -29,11 +30,23 @@ def open_engine(path: Path | None) -> Engine:
     with engine.connect() as connection:
         stamped = inspect(connection).has_table("alembic_version")
         version = connection.scalar(text("SELECT version_num FROM alembic_version")) if stamped else None
-    if version != HEAD:
-        if version and version > HEAD:
-            raise UserError(f"{path} was written by a newer fleetd. Upgrade fleetd to open it.")
+    if version is None:
+        _create(engine)
+    elif version > HEAD:
+        raise UserError(f"{path} was written by a newer fleetd. Upgrade fleetd to open it.")
+    elif version != HEAD:
         migrate(engine)
     return engine
+
+
+def _create(engine: Engine) -> None:
+    """The tables that the migrations would build, in a fraction of their time."""
+    with engine.connect() as connection:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        Run.metadata.create_all(connection, checkfirst=False)
+        connection.exec_driver_sql("CREATE TABLE alembic_version (version_num VARCHAR(32) NOT NULL PRIMARY KEY)")
+        connection.exec_driver_sql("INSERT INTO alembic_version VALUES (?)", (HEAD,))
+        connection.commit()
 
 
 def migrate(engine: Engine, revision: str = "head") -> None:

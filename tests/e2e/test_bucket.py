@@ -47,7 +47,8 @@ def test_with_the_daemon_killed_pods_finish_and_go_and_every_result_is_recovered
     assert s3.keys(s3.name) == [] and SECRET.encode() not in user.every_byte()
 
 
-def test_a_checkpoint_goes_from_pod_to_pod_without_coming_here(user, cloud, s3):
+@pytest.mark.parametrize("routed", [True, False])
+def test_a_checkpoint_comes_here_only_for_a_pod_that_cant_reach_the_bucket(user, cloud, s3, routed):
     run = """cd "$FLEETD_CHECKPOINT"
     case $FLEETD_ATTEMPT in
     1) mkdir a; head -c 3000000 /dev/urandom >a/w; sha256sum a/w >sum; sleep 600 ;;
@@ -58,17 +59,14 @@ def test_a_checkpoint_goes_from_pod_to_pod_without_coming_here(user, cloud, s3):
     user.submit("--detach")
     wait_for(lambda: any(key.endswith("/index") for key in s3.keys(s3.name)))
     with cloud.lock:
+        cloud.internet = cloud.internet * routed
         cloud.ours[0].halt("TERMINATED")
     user("wait")
     assert user.scores() == [7] and s3.keys(s3.name) == []
-    assert not (user.project / "results/g/checkpoints").exists()
+    assert (user.project / "results/g/checkpoints").exists() != routed
 
 
-def test_a_pod_that_cant_reach_the_bucket_has_its_checkpoint_copied_home(user, cloud, s3):
-    cloud.internet.clear()
-    paid_grid(user, 1, 'echo >"$FLEETD_CHECKPOINT/w"; sleep 600', bucket=f"s3://{s3.name}")
+def test_keys_that_dont_work_are_found_before_anything_is_rented(user, cloud, s3):
+    paid_grid(user, bucket=f"s3://{s3.name}")
     user.env["AWS_SECRET_ACCESS_KEY"] = "wrong"
     assert "SignatureDoesNotMatch" in user.submit(code=2).stderr and not cloud.ours
-    user.env |= s3.env
-    user.submit("--detach")
-    assert wait_for(lambda: list(user.project.glob("results/g/checkpoints/*/w")))

@@ -58,6 +58,12 @@ def test_free_slots_come_first(user, cloud):
     assert "Reaped 2 of 2" in user("reap", "--all", "--yes").stderr and not cloud.live
 
 
+def test_a_setup_that_fails_on_free_slots_alone_does_not_end_the_run(user, cloud):
+    grid(user, 1, SCORE, ["local", "runpod"], setup='[ "$FROM_THE_IMAGE" ]')
+    user.submit()
+    assert providers(user) == ["runpod"]
+
+
 def test_a_vast_pod_parks_and_another_destroys_itself_with_its_own_key(user, clouds):
     vast = clouds("vast")
     grid(

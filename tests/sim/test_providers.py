@@ -32,10 +32,32 @@ def test_one_providers_outage_stops_no_other(h):
     assert (h.play(script).state, rented(h)) == ("done", [OTHER, "sim"])
 
 
-def test_a_provider_whose_pods_never_boot_is_passed_over(h):
-    h.cloud.on_create = lambda pod: pod.provider == OTHER and setattr(pod, "up_at", math.inf)
+def test_an_outage_at_the_canarys_provider_stops_no_other(h):
+    async def script():
+        await h.until(lambda: h.count("done") == 3)
+        assert h.now() < h.cloud.other_down_until
+        h.cloud.other_down_until = 0
+
+    h.cloud.on_create = lambda pod: pod.provider == OTHER and setattr(h.cloud, "other_down_until", h.now() + 20_000)
     h.grid([300] * 3, max_pods=1, **BOTH)
-    assert (h.play().state, rented(h)) == ("done", [OTHER, "sim"])
+    assert (h.play(script).state, rented(h)) == ("done", [OTHER, "sim"])
+
+
+@pytest.mark.parametrize(("fault", "tries"), [("up_at", 1), ("dies_at", 3)])
+def test_a_provider_whose_pods_keep_failing_is_passed_over(h, fault, tries):
+    def spoil(pod):
+        if pod.provider == OTHER:
+            setattr(pod, fault, math.inf if fault == "up_at" else pod.up_at + 9)
+
+    h.cloud.on_create = spoil
+    h.grid([300] * 3, max_pods=1, **BOTH)
+    assert (h.play().state, rented(h)) == ("done", [*[OTHER] * tries, "sim"])
+
+
+def test_the_last_of_the_budget_goes_to_an_offer_that_it_can_pay_for(h):
+    h.cloud.on_create = lambda pod: pod.order.offer.spot and setattr(pod, "outbid_at", h.now() + 200)
+    h.grid([300] * 22, max_pods=1, budget=1.3, needs=Needs(spot=True), **BOTH)
+    assert h.play().state == "over_budget"
 
 
 @pytest.mark.parametrize(("life", "kinds"), [(200, [True, True, False]), (3000, [True] * 3)])

@@ -17,6 +17,7 @@ from fleetd.store.tables import Cell
 
 def test_the_migrations_build_the_tables_that_the_code_expects(tmp_path):
     assert ScriptDirectory(migrations_folder()).get_current_head() == HEAD
+    migrate(create_engine(f"sqlite:///{tmp_path}/db"))
     with open_engine(tmp_path / "db").connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), SQLModel.metadata) == []
         assert connection.exec_driver_sql("PRAGMA synchronous").scalar() == 2
