@@ -1,6 +1,6 @@
 PYTHON ?= python3
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-all lint bench
 
 demo: .venv/demo.stamp
 	@home=$$(mktemp -d) && export FLEETD_HOME="$$home" && \
@@ -9,7 +9,10 @@ demo: .venv/demo.stamp
 
 # The end-to-end tests mostly wait, so there are more workers than cores.
 test: .venv/test.stamp
-	.venv/bin/pytest -n 4 --dist worksteal
+	.venv/bin/pytest -n 5 --dist worksteal -m 'not slow'
+
+test-all: .venv/test.stamp
+	.venv/bin/pytest -n 5 --dist worksteal
 
 # ONLY="gap fetch" picks some. It needs what the tests need, and rsync and GNU parallel.
 bench: .venv/test.stamp

@@ -29,7 +29,7 @@ class S3:
                 name: held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for name in _PORTS
             }
         flags = ports | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.config": folder / "s3.json"}
-        flags |= {"master.telemetry": "false", "s3.port.iceberg": 0, "master.volumeSizeLimitMB": 64, "volume.max": 16}
+        flags |= {"master.telemetry": "false", "s3.port.iceberg": 0, "master.volumeSizeLimitMB": 64, "volume.max": 200}
         flags |= {"master.peers": "none", "volume.minFreeSpace": "10MiB", "s3.localSocket": "", "filer.localSocket": ""}
         with (folder / "log").open("wb") as log:
             command = [WEED, "server", "-s3", *(f"-{name}={value}" for name, value in flags.items())]

@@ -62,6 +62,11 @@ class User:
         return json.loads(self("status", "--json").stdout)
 
     def results(self):
+        """From the daemon if it is up, which costs far less than a command."""
+        with suppress(NoDaemon):
+            code, rows = post(self.home, "results", {"run": None})
+            if code == 200:
+                return rows
         return json.loads(self("results", "--format", "json").stdout)
 
     def scores(self):

@@ -112,7 +112,9 @@ class Document:
     def _compose(self, text: str) -> Node | None:
         # The parser takes minutes over thousands of open brackets.
         if deep := re.search(r"(?:[\[{][^\[\]{}]*+){200}", text):
-            raise self._error_at(text.count("\n", 0, deep.start()) + 1, f"nested more than {MAX_DEPTH} deep; flatten it")
+            raise self._error_at(
+                text.count("\n", 0, deep.start()) + 1, f"nested more than {MAX_DEPTH} deep; flatten it"
+            )
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")

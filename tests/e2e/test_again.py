@@ -4,6 +4,8 @@ import csv
 import json
 import shutil
 
+import pytest
+
 from tests.e2e.paid import paid_grid, starts
 from tests.user import SCORE, User
 from tests.waiting import wait_for
@@ -75,6 +77,7 @@ def test_a_copy_that_fails_verify_is_kept_and_checked_again_before_anything_is_r
     assert "1 finished cell will run again: verify exited" in user("submit", "grid.yaml", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_pod_that_is_lost_during_verify_costs_no_second_run(user, cloud):
     paid_grid(user, 1, verify="[ -e begun ] || { touch begun; sleep 600; }")
     user.submit("--detach")
@@ -85,6 +88,7 @@ def test_a_pod_that_is_lost_during_verify_costs_no_second_run(user, cloud):
     assert (user.scores(), len(cloud.ours)) == ([2], 1)
 
 
+@pytest.mark.slow
 def test_a_typo_in_outputs_costs_no_second_run(user):
     user.grid(run=counted(user), outputs=["metric.json"], retries=0)
     user.submit(code=1)
@@ -117,6 +121,7 @@ def test_a_cell_whose_pod_dies_goes_on_from_its_checkpoint_on_another(user, clou
     assert (user.scores(), len(cloud.ours), at_home()) == (["./latest ./step-2/w $(x) two"], 2, [])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_outlives_a_failure_and_a_run_but_not_rerun(user):
     run = 'echo >>"$FLEETD_CHECKPOINT/n"; n=$(wc -l <"$FLEETD_CHECKPOINT/n"); [ "$n" -ge 3 ]; '
     user.grid(1, run + SCORE)

@@ -43,6 +43,7 @@ def test_a_pod_with_results_parks_and_nothing_runs_again(user, cloud, image, way
     assert (user.scores(), starts(cloud), cloud.ours, cloud.live) == ([2], [1], [pod], [])
 
 
+@pytest.mark.slow
 def test_a_parked_pod_that_wont_start_is_shown_and_waited_for(user, cloud):
     cloud.can_start = False
     pod = leave_mid_cell(user, cloud)
@@ -70,6 +71,7 @@ def test_a_pod_with_nothing_to_fetch_terminates_itself(user, cloud):
 
 
 @pytest.mark.parametrize("restarts", [False, True])
+@pytest.mark.slow
 def test_a_busy_pod_stops_at_the_end_of_its_share(user, cloud, restarts):
     # With no mount, a restart wipes the timers, and only the deadline in its env is left.
     cloud.gpus[0].price, cloud.takes_mounts = 180, not restarts
@@ -85,6 +87,7 @@ def test_a_busy_pod_stops_at_the_end_of_its_share(user, cloud, restarts):
     assert cloud.ledger <= 1.25
 
 
+@pytest.mark.slow
 def test_a_new_key_takes_over_from_one_that_expired(user, cloud):
     paid_grid(user, 1, gated())
     user.submit("--detach")
@@ -99,6 +102,7 @@ def test_a_new_key_takes_over_from_one_that_expired(user, cloud):
     assert not cloud.live
 
 
+@pytest.mark.slow
 def test_idle_sleep_is_held_off_while_a_paid_pod_runs(user, cloud, tmp_path):
     (tmp_path / "bin").mkdir()
     holder = tmp_path / "bin/caffeinate"

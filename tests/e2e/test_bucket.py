@@ -47,7 +47,7 @@ def test_with_the_daemon_killed_pods_finish_and_go_and_every_result_is_recovered
     assert s3.keys(s3.name) == [] and SECRET.encode() not in user.every_byte()
 
 
-@pytest.mark.parametrize("routed", [True, False])
+@pytest.mark.parametrize("routed", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_checkpoint_comes_here_only_for_a_pod_that_cant_reach_the_bucket(user, cloud, s3, routed):
     run = """cd "$FLEETD_CHECKPOINT"
     case $FLEETD_ATTEMPT in
@@ -66,6 +66,7 @@ def test_a_checkpoint_comes_here_only_for_a_pod_that_cant_reach_the_bucket(user,
     assert (user.project / "results/g/checkpoints").exists() != routed
 
 
+@pytest.mark.slow
 def test_keys_that_dont_work_are_found_before_anything_is_rented(user, cloud, s3):
     paid_grid(user, bucket=f"s3://{s3.name}")
     user.env["AWS_SECRET_ACCESS_KEY"] = "wrong"

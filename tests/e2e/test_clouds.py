@@ -58,6 +58,7 @@ def test_free_slots_come_first(user, cloud):
     assert "Reaped 2 of 2" in user("reap", "--all", "--yes").stderr and not cloud.live
 
 
+@pytest.mark.slow
 def test_a_setup_that_fails_on_free_slots_alone_does_not_end_the_run(user, cloud):
     grid(user, 1, SCORE, ["local", "runpod"], setup='[ "$FROM_THE_IMAGE" ]')
     user.submit()
@@ -125,6 +126,7 @@ def test_lambda_runs_the_image_through_its_docker_and_warns_that_it_cant_stop_it
     assert not list(user.home.folder("host_keys").iterdir())
 
 
+@pytest.mark.slow
 def test_gpus_and_doctor_cover_every_provider_that_has_a_key(user, clouds):
     for kind in ("vast", "lambda"):
         clouds(kind)

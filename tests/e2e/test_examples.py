@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import jsonschema
@@ -11,6 +12,7 @@ from ruamel.yaml import YAML
 
 from fleetd.grid.editor import json_schema
 from tests.standins.runpod import KEY
+from tests.standins.vast import Vast
 
 TOP = Path(__file__).parents[2]
 BLOCKS = {
@@ -30,9 +32,10 @@ BESIDE = {
 
 
 def passes(user, api):
-    user.configure(runpod={"api_url": api.url})
-    user.env |= {"RUNPOD_API_KEY": KEY, "HF_TOKEN": "hf_0123456789"}
-    plan = json.loads(user("plan", "grid.yaml", "--json").stdout)
+    user.configure(runpod={"api_url": api.url}, vast={"api_url": (vast := Vast(user.folder, containers=False)).url})
+    user.env |= {"RUNPOD_API_KEY": KEY, "VAST_API_KEY": vast.key}
+    with closing(vast):
+        plan = json.loads(user("plan", "grid.yaml", "--json").stdout)
     jsonschema.validate(YAML().load(user.project / "grid.yaml"), json_schema())
     return plan["offers"] and plan["notes"] == []
 

@@ -51,6 +51,7 @@ def test_a_service_that_dies_is_restarted_and_costs_no_retry(user, then):
 
 
 @pytest.mark.parametrize("key", ["prepare", "service"])
+@pytest.mark.slow
 def test_a_model_that_cannot_be_had_fails_its_cells_only(user, key):
     command = f'if [ "$model_id" = a ]; then echo try >>{user.folder}/log; echo "no such model"; exit 4; fi; touch up'
     keys = {"prepare": command} if key == "prepare" else {"service": {"run": f"{command}; sleep 100", "ready": "rm up"}}
@@ -94,6 +95,7 @@ def test_gpus_ranks_offers_for_a_models_size(user, cloud):
 @pytest.mark.parametrize(
     "report", ['echo "1/100" >"$FLEETD_PROGRESS"', r"printf '\rRunning: 1%%|#  | 1/100 [00:03<04:57,  3.0s/it]' >&2"]
 )
+@pytest.mark.slow
 def test_an_eta_comes_from_throughput_before_any_cell_ends(user, report):
     user.grid(3, f"{report}; sleep 100", pods={"max": 1})
     user.submit("--detach")
@@ -103,6 +105,7 @@ def test_an_eta_comes_from_throughput_before_any_cell_ends(user, report):
     assert status["eta_seconds"] > 200 and status["pods"]["each"][0]["progress"] == 0.01
 
 
+@pytest.mark.slow
 def test_plan_learns_from_an_earlier_run(user):
     user.grid(2, f"[ $n = 1 ] || sleep 2; {SCORE}", pods={"max": 2})
     assert "not known" in user("plan", "grid.yaml").stdout
@@ -113,6 +116,7 @@ def test_plan_learns_from_an_earlier_run(user):
     assert long > 3 * short and "2 earlier results" in plan["guesses"][0]
 
 
+@pytest.mark.slow
 def test_a_restart_in_the_middle_of_prepare_leaves_no_pod_idle(user):
     gate, log = user.folder / "gate", user.folder / "log"
     run = f'echo "$FLEETD_POD" >>{log}; until [ "$(sort -u {log} | wc -l)" = 2 ]; do sleep 0.1; done; {SCORE}'
@@ -133,6 +137,7 @@ def test_a_restart_in_the_middle_of_prepare_leaves_no_pod_idle(user):
     assert len(set(lines(user))) == 2
 
 
+@pytest.mark.slow
 def test_an_env_override_does_not_restart_the_service_for_each_cell(user):
     log = user.folder / "log"
     service = {"run": f'echo "$MODE" >>{log}; touch "up$MODE"; sleep 100', "ready": 'rm "up$MODE"'}
@@ -147,6 +152,7 @@ def test_an_env_override_does_not_restart_the_service_for_each_cell(user):
     assert lines(user) == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_a_kind_of_pod_that_keeps_failing_is_told_of_and_leaves_the_forecast(user, cloud):
     rule = {"when": {"n": 2}, "pods": {"gpu": "H100"}, "env": {"BROKEN": "1"}, "estimate": "1000000 * n"}
     paid_grid(user, 2, gated(), {"max": 2}, setup='[ -z "$BROKEN" ]', estimate="n", overrides=[rule], canary=False)

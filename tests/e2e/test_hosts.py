@@ -96,6 +96,7 @@ def test_ssh_reaches_a_pod_on_a_host(user, add_host):
     assert user("ssh", pod["name"], "pwd").stdout.endswith(f"{pod['name']}/work\n")
 
 
+@pytest.mark.slow
 def test_a_host_that_dies_gives_its_cells_to_the_other(user, add_host):
     doomed, other = add_host(), add_host()
     use(user, doomed, other)
@@ -108,6 +109,7 @@ def test_a_host_that_dies_gives_its_cells_to_the_other(user, add_host):
     assert user.scores() == [2, 4, 6, 8]
 
 
+@pytest.mark.slow
 def test_any_login_shell_and_hundreds_of_cells_under_sshds_defaults(user, add_host):
     host = add_host()
     # A shell that takes one plain command, and nothing of sh's syntax.

@@ -74,6 +74,7 @@ def test_each_kind_of_failure_shows_its_cause_and_the_rest_go_on(user):
     assert status["cells"] == {"total": 8, "queued": 0, "running": 0, "done": 2, "failed": 6, "cancelled": 0}
 
 
+@pytest.mark.slow
 def test_submitting_again_runs_only_what_is_missing(user):
     (user.project / "eval.py").write_text("# one")
     user.grid(2, counted(user), files=["eval.py"])
@@ -97,6 +98,7 @@ def test_retry_runs_the_failed_cells(user):
     assert (starts(user), user.scores(), len(json.loads(user("runs", "--json").stdout))) == ([1, 2, 2], [2, 4], 1)
 
 
+@pytest.mark.slow
 def test_many_commands_at_once_share_one_daemon_and_one_run(user):
     user.grid(3, counted(user, gated(user)))
     submits = [user.start("submit", "grid.yaml", "--detach") for _ in range(5)]
@@ -177,6 +179,7 @@ def test_logs_follow_a_running_cell_to_its_end(user):
     assert user.finish(logs).stdout == "*** is it\n"
 
 
+@pytest.mark.slow
 def test_serve_is_alone_in_its_home_and_stop_ends_it(user):
     user.grid()
     user.submit()
@@ -212,6 +215,7 @@ def test_writing_to_dev_stderr_keeps_the_log(user):
     assert user("logs", "n=1").stdout.startswith("first\nsecond\n")
 
 
+@pytest.mark.slow
 def test_results_that_were_edited_or_deleted_are_not_counted_as_done(user):
     user.grid(2, counted(user, f'[ "$n" = 1 ] || {{ {gated(user, "true")}; }}; {SCORE}'), pods={"max": 2})
     user.submit("--detach")
@@ -224,6 +228,7 @@ def test_results_that_were_edited_or_deleted_are_not_counted_as_done(user):
     assert (user.scores(), starts(user)) == ([2, 4], [1, 1, 2, 2])
 
 
+@pytest.mark.slow
 def test_a_cancelled_cell_keeps_its_log_and_a_deleted_home_leaves_no_process(user):
     user.grid(1, gated(user))
     user.submit("--detach")
@@ -246,6 +251,7 @@ def test_piped_python_prints_at_once_and_a_grep_in_vain_is_the_cells_own_failure
     assert [(row["attempts"], row["error"].splitlines()[0]) for row in user.results()] == [(1, "exited with status 1")]
 
 
+@pytest.mark.slow
 def test_a_setup_that_crawls_is_ended_at_its_timeout(user):
     user.grid(1, setup="while sleep 0.1; do echo 1 kB/s; done", pods={"setup_timeout": "1s", "max": 1})
     assert "its setup hit its timeout of 1s" in user.submit(code=1).stderr

@@ -94,6 +94,7 @@ def test_prometheus_follows_a_priced_run(user, cloud, prometheus):
     assert [query for query in QUERIES if not prometheus.query(query)] == []
 
 
+@pytest.mark.slow
 def test_an_idle_gpu_an_orphan_and_provider_errors_are_counted(user, cloud):
     paid_grid(user, 1, gated())
     cloud.gpus[0].stock, cloud.gpus[0].listed_in_stock = 0, True
@@ -124,6 +125,7 @@ def test_the_files_pass_promtool_and_fit_together(installed):
     assert ["./grafana/dashboards", provider["options"]["path"], "ro"] in mounts
 
 
+@pytest.mark.slow
 def test_a_taken_port_is_a_warning_until_it_is_free(user):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         user.config["listen"] = f"127.0.0.1:{taken.getsockname()[1]}"

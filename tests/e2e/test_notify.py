@@ -49,6 +49,7 @@ def test_slack_ntfy_and_a_command_hear_of_a_runs_end(user, hook):
     assert (first, json.loads(second)["state"]) == ("ended <!channel> $(id) é", "done")
 
 
+@pytest.mark.slow
 def test_a_notice_outlives_an_outage_and_a_crash_and_its_address_stays_secret(user, hook):
     hook.down, user.config["notify"] = True, {"webhook": f"{hook.url}/T0KEN"}
     user.configure()
@@ -64,6 +65,7 @@ def test_a_notice_outlives_an_outage_and_a_crash_and_its_address_stays_secret(us
     assert "not delivered" in (log := user.home.log.read_text()) and "T0KEN" not in log
 
 
+@pytest.mark.slow
 def test_a_notice_waits_for_a_mistake_in_the_config_to_be_put_right(user, hook):
     user.config["notify"] = {"webhook": hook.url}
     user.grid(1, "sleep 600")

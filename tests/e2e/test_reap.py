@@ -53,6 +53,7 @@ def test_bare_reap_spares_working_pods_and_all_cancels(user, cloud):
     assert (user.status()["state"], user.scores(), cloud.live) == ("cancelled", [2, None], [])
 
 
+@pytest.mark.slow
 def test_reap_with_the_database_ruined_saves_what_it_finds(user, cloud):
     pod = leave_mid_cell(user, cloud, limits={})
     wait_for(lambda: [marker for marker in pod.folder.glob("volume/markers/0*") if "exit" in marker.read_text()])
@@ -76,6 +77,7 @@ def test_reap_with_the_home_deleted_needs_force(user, cloud):
     assert not cloud.live
 
 
+@pytest.mark.slow
 def test_reap_from_another_machine(user, cloud, tmp_path):
     theirs = cloud.add_pod("fleetd-fan-club")
     pod = leave_mid_cell(user, cloud, limits={})
@@ -91,6 +93,7 @@ def test_reap_from_another_machine(user, cloud, tmp_path):
     assert "may still be billing" in other("reap", "--any-home", "--yes", code=1).stderr
 
 
+@pytest.mark.slow
 def test_reap_starts_a_parked_orphan_to_save_its_results(user, cloud):
     pod = leave_mid_cell(user, cloud)
     wait_for(lambda: pod.status == "EXITED")
@@ -101,6 +104,7 @@ def test_reap_starts_a_parked_orphan_to_save_its_results(user, cloud):
     assert not cloud.live and KEY.encode() not in user.every_byte()
 
 
+@pytest.mark.slow
 def test_bare_reap_spares_working_pods_when_the_database_is_from_a_newer_version(user, cloud):
     paid_grid(user, 1, gated())
     user.submit("--detach")
@@ -112,6 +116,7 @@ def test_bare_reap_spares_working_pods_when_the_database_is_from_a_newer_version
     assert cloud.live
 
 
+@pytest.mark.slow
 def test_reap_when_the_database_cannot_grow(user, api, booting):
     size = user.home.database.with_name("fleetd.db-wal").stat().st_size
     limit = lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))  # noqa: E731
@@ -119,6 +124,7 @@ def test_reap_when_the_database_cannot_grow(user, api, booting):
     assert "going on without it" in said and not api.live
 
 
+@pytest.mark.slow
 def test_reap_when_one_table_is_damaged(user, api, booting):
     with closing(sqlite3.connect(user.home.database)) as db:
         db.execute("pragma wal_checkpoint(truncate)")
@@ -132,6 +138,7 @@ def test_reap_when_one_table_is_damaged(user, api, booting):
     assert not api.live
 
 
+@pytest.mark.slow
 def test_nobody_says_that_nothing_is_billing_unless_the_provider_did(user, api, booting):
     for file in user.home.path.glob("fleetd.db*"):
         file.unlink()
@@ -147,6 +154,7 @@ def test_nobody_says_that_nothing_is_billing_unless_the_provider_did(user, api, 
     assert not api.live
 
 
+@pytest.mark.slow
 def test_one_vanished_pod_does_not_hide_the_others(user, api, booting):
     booting.halt("TERMINATED", "itself")
     orphan = api.add_pod(f"fleetd-{user.home.id}-aaaaaaaa")
@@ -157,6 +165,7 @@ def test_one_vanished_pod_does_not_hide_the_others(user, api, booting):
     assert "Nothing of fleetd's is billing" in user("pods").stderr
 
 
+@pytest.mark.slow
 def test_a_parked_orphan_is_kept_up_through_a_slow_fetch_and_a_bad_copy(user, cloud):
     pod = leave_mid_cell(user, cloud, pods={"image": "slow-tar"})
     wait_for(lambda: pod.status == "EXITED")
@@ -168,6 +177,7 @@ def test_a_parked_orphan_is_kept_up_through_a_slow_fetch_and_a_bad_copy(user, cl
     assert not cloud.live
 
 
+@pytest.mark.slow
 def test_a_proxy_that_cannot_be_used_is_named(user):
     user.configure(runpod={"api_url": "http://127.0.0.2:9/v2"})
     user.env |= {"RUNPOD_API_KEY": KEY, "ALL_PROXY": "socks5://127.0.0.1:9"}

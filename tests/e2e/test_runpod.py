@@ -72,12 +72,14 @@ def test_commands_see_the_images_env_and_setups_exports(user, cloud, image):
     assert slow["error"] == "hit its timeout of 2s"
 
 
+@pytest.mark.slow
 def test_an_image_with_no_sshd_gets_one(user, cloud):
     paid_grid(user, pods={"image": "no-sshd"})
     user.submit()
     assert user.scores() == [2, 4] and len(cloud.ours) == 1
 
 
+@pytest.mark.slow
 def test_nothing_is_rented_without_consent_a_key_or_a_budget(user, cloud):
     paid_grid(user)
     refused = user("submit", "grid.yaml", code=2)
@@ -105,6 +107,7 @@ def test_plan_and_gpus_show_prices_and_rent_nothing(user, cloud):
     assert not cloud.count("POST .*")
 
 
+@pytest.mark.slow
 def test_the_next_offer_is_taken_when_the_catalogue_was_wrong(user, cloud):
     cloud.gpus[0].stock, cloud.gpus[0].listed_in_stock = 0, True
     paid_grid(user, pods={"gpu": ["A40", "L40S", "H100"]})
@@ -112,6 +115,7 @@ def test_the_next_offer_is_taken_when_the_catalogue_was_wrong(user, cloud):
     assert [pod.body["gpu"]["id"] for pod in cloud.ours] == ["NVIDIA L40S"]
 
 
+@pytest.mark.slow
 def test_it_waits_for_stock_and_then_for_funds(user, cloud):
     cloud.gpus[0].stock, cloud.balance = 0, 0
     paid_grid(user)
@@ -206,11 +210,13 @@ def test_a_link_cut_in_the_middle_of_a_fetch(user, cloud):
     assert Path(user.results()[0]["dir"], "big.txt").read_text() == "".join(f"{n}\n" for n in range(1, 3000001))
 
 
+@pytest.mark.slow
 def test_a_paid_gpu_that_sits_idle_is_pointed_out(user, cloud):
     paid_grid(user, 1, f"for i in $(seq 32); do echo on the cpu; sleep 0.5; done; {SCORE}", limits={"stall": "8s"})
     assert "GPU sat idle" in user.submit().stderr
 
 
+@pytest.mark.slow
 def test_doctor_proves_a_pod_from_boot_to_terminate(user, cloud):
     report = user("doctor", "--live", "--yes").stdout
     assert all(line.startswith("ok") for line in report.splitlines()), report
@@ -220,6 +226,7 @@ def test_doctor_proves_a_pod_from_boot_to_terminate(user, cloud):
     assert "FAIL  runpod balance" in user("doctor", code=1).stdout
 
 
+@pytest.mark.slow
 def test_a_rate_limit_right_after_the_create(user, cloud):
     limit = Fault(".*", 429, times=3, headers={"Retry-After": 1})
     cloud.on_create = lambda _: cloud.faults.append(limit)

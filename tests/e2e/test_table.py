@@ -57,7 +57,11 @@ def test_a_dict_is_submitted_inside_a_running_event_loop(user, notebook):
         return fleetd.submit(grid, max_pods=1).wait()
 
     run = asyncio.run(cell())
-    assert run.status()["state"] == "done" and run.rows() == user.results() and fleetd.Run("project").id == run.id
+    assert (
+        run.status()["state"] == "done"
+        and run.rows() == json.loads(user("results", "--format", "json").stdout)
+        and fleetd.Run("project").id == run.id
+    )
     frame = run.dataframe()
     assert (frame["score"].sum(), list(frame["lr"]), list(frame["fast"])) == (6, ["1e-05"] * 2, ["true"] * 2)
     rows = fleetd.submit({"cells": pandas.DataFrame({"n": [1, 2], "shots": [5, None]}), "run": SCORE}).wait().rows()

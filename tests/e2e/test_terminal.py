@@ -51,6 +51,7 @@ def test_ctrl_c_in_submit_offers_to_cancel_and_many_pods_fit_a_small_screen(user
         assert terminal.exit_code() == 1
 
 
+@pytest.mark.slow
 def test_ssh_enters_a_rented_pod_with_the_cells_environment(user, cloud):
     (user.project / "shipped.txt").write_text("here")
     paid_grid(user, 1, gated(), files=["shipped.txt"], setup="export MADE=by-setup")
@@ -83,6 +84,7 @@ def test_logs_follow_a_cell_across_a_cut_link_and_a_dead_daemon(user, cloud):
     assert user.finish(logs).stdout == "last\n"
 
 
+@pytest.mark.slow
 def test_logs_show_an_unfinished_line_and_the_end_of_each_failed_attempt(user):
     gate = f'until [ -e "{user.folder}/go$FLEETD_ATTEMPT" ]; do sleep 0.1; done'
     user.grid(1, f'printf "try $FLEETD_ATTEMPT..."; {gate}; echo crashed; exit 3')

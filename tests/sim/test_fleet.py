@@ -16,6 +16,7 @@ def test_a_slow_pod_is_replaced_when_that_pays(h, cells, replaced):
 
 
 @pytest.mark.parametrize("estimated", [True, False])
+@pytest.mark.slow
 def test_finish_within_is_met_by_a_fleet_well_under_the_most(h, estimated):
     h.grid([100] * 40, estimated=estimated, max_pods=16, finish_within=1800)
     h.play()

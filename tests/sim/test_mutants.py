@@ -44,6 +44,15 @@ MUTANTS = {
     ),
     "shares are not held in escrow": (5, money.Purse.__init__, "max(pod.share, pod.spent)", "0"),
 }
+# Seeds that are known to catch them, to save the search.
+FIRST_TRY = {
+    "one listing without a new pod closes it": 8,
+    "checksums are not compared": 72,
+    "exit 0 is enough": 29,
+    "a retired pod is not drained": 522,
+    "pods are not told their share": 39,
+    "shares are not held in escrow": 6,
+}
 
 
 @pytest.mark.parametrize("name", MUTANTS)
@@ -54,7 +63,7 @@ def test_a_broken_promise_is_caught(name, monkeypatch):
     scope = {}
     exec(source.replace(old, new), vars(sys.modules[function.__module__]), scope)
     monkeypatch.setattr(function, "__code__", scope[function.__name__].__code__)
-    for seed in range(300):
+    for seed in (FIRST_TRY.get(name, 0), *range(1000)):
         try:
             play(seed)
         except Broken as broken:

@@ -359,6 +359,7 @@ def test_starts_that_come_to_nothing_are_named_and_not_charged(h):
     assert ran_once(h)
 
 
+@pytest.mark.slow
 def test_an_hour_of_failing_creates_does_not_use_up_the_budget(h):
     async def script():
         await anyio.sleep(3600)

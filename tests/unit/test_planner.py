@@ -144,6 +144,7 @@ def test_a_cells_own_progress_file_goes_before_any_bar():
     assert (throughput.expected(30), throughput.fraction, throughput.expected(71)) == (70, 0.2, None)
 
 
+@pytest.mark.slow
 def test_an_uneven_grid_on_paper_ends_sooner_than_any_simple_policy():
     trial = Trial("long-context", 0, "none").run()
     assert trial.now / trial.bound < min(trial.baselines())
