@@ -109,7 +109,9 @@ class Connection:
         async with self._channels:
             began, command = anyio.current_time(), f"{self.enter} {command}" if self.enter else command
             window = _WINDOW_BYTES[self._quickest_open > _FAR_SECONDS]
-            process = await _within(COMMAND_SECONDS, self._ssh.create_process(command, encoding=None, window=window))
+            process: asyncssh.SSHClientProcess[Any] = await _within(
+                COMMAND_SECONDS, self._ssh.create_process(command, encoding=None, window=window)
+            )
             self._quickest_open = min(self._quickest_open, anyio.current_time() - began)
             try:
                 yield Command(process, patience)

@@ -47,6 +47,7 @@ def test_a_grid_finishes_across_providers_while_one_sells_out_and_another_is_dow
     assert not any(cloud.key.encode() in remains for cloud in (vast, runpod, down))
 
 
+@pytest.mark.slow
 def test_free_slots_come_first(user, cloud):
     user.grid(4, "sleep 600", pods={"provider": ["runpod", "local"]}, limits={"budget": 5}, canary=False)
     user.command = ["taskset", "-c", "0", *user.command]

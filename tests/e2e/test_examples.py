@@ -73,6 +73,7 @@ def test_the_starter_grid_runs_and_overwrites_nothing(user):
 @pytest.mark.parametrize(
     "mistake", [{"output": []}, {"pods": {"gpu_type": "A40"}}, {"matrix": {"n": [[1]]}}, {"run": []}]
 )
+@pytest.mark.slow
 def test_the_schema_finds_a_mistake(mistake):
     jsonschema.validate(grid := {"matrix": {"n": [1]}, "run": "x", "retries": 2, "canary": False}, json_schema())
     with pytest.raises(jsonschema.ValidationError):

@@ -42,6 +42,7 @@ def test_each_model_is_prepared_and_served_once(user, pods):
 
 
 @pytest.mark.parametrize("then", ["exit 1", "sleep 100"])
+@pytest.mark.slow
 def test_a_service_that_dies_is_restarted_and_costs_no_retry(user, then):
     kill = f'if [ "$model_id$n$FLEETD_ATTEMPT" = a21 ]; then read -r _ pid <served; kill -9 "$pid"; {then}; fi'
     served(user, f"{kill}; {SCORE}", retries=0, pods={"max": 1}, prepare="true")
@@ -82,6 +83,7 @@ def test_overrides_make_a_mixed_fleet_in_one_run(user, cloud):
     assert kinds == {("NVIDIA A40", 1, False), ("NVIDIA A40", 2, True)}
 
 
+@pytest.mark.slow
 def test_gpus_ranks_offers_for_a_models_size(user, cloud):
     done = user("gpus", "--params", "30B", "--provider", "runpod", "--json")
     assert "min_vram: 73GB" in done.stderr

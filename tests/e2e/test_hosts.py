@@ -55,6 +55,7 @@ def test_one_pod_for_each_gpu_and_only_its_own_is_cleaned_up(user, add_host):
         assert [command for command in host.commands() if "sleep" in command or ".fleetd" in command] == []
 
 
+@pytest.mark.slow
 def test_aliases_proxyjump_and_the_agent(user, add_host, tmp_path):
     host, ssh = add_host(), Path(user.env["HOME"], ".ssh")
     # Seen from the jump host, the target is its own port 22.
@@ -79,6 +80,7 @@ def test_aliases_proxyjump_and_the_agent(user, add_host, tmp_path):
     assert user.scores() == [2, 4]
 
 
+@pytest.mark.slow
 def test_an_unknown_host_key_is_refused(user, add_host):
     use(user, add_host())
     Path(user.env["HOME"], ".ssh/known_hosts").write_text("")
@@ -86,6 +88,7 @@ def test_an_unknown_host_key_is_refused(user, add_host):
     assert "host key" in user.submit("--provider", "lab", code=2).stderr
 
 
+@pytest.mark.slow
 def test_ssh_reaches_a_pod_on_a_host(user, add_host):
     use(user, add_host())
     # The ssh command does not go by $HOME.

@@ -30,7 +30,7 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.parametrize("package", [as_wheel, pytest.param(as_git_url, marks=pytest.mark.slow)])
 def test_the_demo_runs(user, tmp_path, package):
     source, environment = tmp_path / "source", tmp_path / "venv"
     for name in ("fleetd", "migrations"):

@@ -90,6 +90,7 @@ def test_submitting_again_runs_only_what_is_missing(user):
     assert starts(user) == [1, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_retry_runs_the_failed_cells(user):
     user.grid(2, counted(user, f'[ "$n" = 1 ] || [ -e {user.folder}/fixed ]; {SCORE}'), retries=0)
     user.submit(code=1)
@@ -132,6 +133,7 @@ def test_a_hung_cell_ends_with_its_whole_tree_and_a_quiet_worker_is_spared(user)
     assert not [pid for pid in strays if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
 
 
+@pytest.mark.slow
 def test_what_a_cell_leaves_running_is_gone_before_the_next_starts(user):
     pid = user.folder / "pid"
     run = f"""if [ -e {pid} ] && grep -qsE '\\) [^Z] ' "/proc/$(cat {pid})/stat"; then exit 9; fi
@@ -141,6 +143,7 @@ def test_what_a_cell_leaves_running_is_gone_before_the_next_starts(user):
     assert user.scores() == [2, 4, 6]
 
 
+@pytest.mark.slow
 def test_one_pod_for_each_gpu(user):
     os.system(nvidia_smi([("NVIDIA A40", 46068)] * 3, user.folder / "bin"))
     user.env |= {"PATH": f"{user.folder}/bin:{user.env['PATH']}", "CUDA_VISIBLE_DEVICES": "0,2"}
@@ -152,6 +155,7 @@ def test_one_pod_for_each_gpu(user):
     assert {Path(row["dir"], "card").read_text() for row in user.results()} == {"0\n", "2\n"}
 
 
+@pytest.mark.slow
 def test_after_a_reboot_nothing_finished_runs_again(user):
     user.grid(
         3,
@@ -169,6 +173,7 @@ def test_after_a_reboot_nothing_finished_runs_again(user):
     assert (starts(user), user.scores()) == ([1, 2, 2, 3], [2, 4, 6])
 
 
+@pytest.mark.slow
 def test_logs_follow_a_running_cell_to_its_end(user):
     user.env["TOKEN"] = "very-secret"
     user.grid(1, gated(user, f'echo "$TOKEN is it"; {SCORE}'), secrets=["TOKEN"])
@@ -203,12 +208,14 @@ def test_serve_is_alone_in_its_home_and_stop_ends_it(user):
         (["status"], "no runs yet"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_one_message_and_starts_nothing(user, words, advice):
     user.grid(secrets=["UNSET"])
     assert advice in user(*words, code=2).stderr
     assert not user.processes()
 
 
+@pytest.mark.slow
 def test_writing_to_dev_stderr_keeps_the_log(user):
     user.grid(1, f"echo first; echo second >/dev/stderr; echo third | tee /dev/stdout >/dev/null; {SCORE}")
     user.submit()
@@ -241,6 +248,7 @@ def test_a_cancelled_cell_keeps_its_log_and_a_deleted_home_leaves_no_process(use
     wait_for(lambda: not user.processes())
 
 
+@pytest.mark.slow
 def test_piped_python_prints_at_once_and_a_grep_in_vain_is_the_cells_own_failure(user):
     waits = f"import os, time\nprint('early')\nwhile not os.path.exists('{user.project}/gate'): time.sleep(0.05)"
     user.grid(1, f'{sys.executable} -c "{waits}" | cat; grep -c nothing /dev/null', retries=0)

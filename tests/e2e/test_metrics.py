@@ -136,6 +136,7 @@ def test_a_taken_port_is_a_warning_until_it_is_free(user):
     assert scrape(user)["fleetd_cells"][f"{user.status()['run']} done"] == 2
 
 
+@pytest.mark.slow
 def test_the_port_only_reads_and_only_under_its_own_name(user):
     user.grid()
     user.submit()

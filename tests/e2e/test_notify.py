@@ -86,6 +86,7 @@ def test_a_notice_waits_for_a_mistake_in_the_config_to_be_put_right(user, hook):
         ("https://x.test/T0KEN", "notify"),
     ],
 )
+@pytest.mark.slow
 def test_a_mistake_in_notify_is_named(user, notify, advice):
     user.config["notify"] = notify
     user.configure()

@@ -40,6 +40,7 @@ def test_reap_with_the_daemon_dead_fetches_first_and_rents_nothing(user, cloud):
     assert (user.scores(), user.status()["state"], cloud.live, theirs.status) == ([2], "done", [], "RUNNING")
 
 
+@pytest.mark.slow
 def test_bare_reap_spares_working_pods_and_all_cancels(user, cloud):
     paid_grid(user, 2, gated(after=1), estimate="n")
     user.submit("--detach")
@@ -64,6 +65,7 @@ def test_reap_with_the_database_ruined_saves_what_it_finds(user, cloud):
     assert not cloud.live
 
 
+@pytest.mark.slow
 def test_reap_with_the_home_deleted_needs_force(user, cloud):
     paid_grid(user, 1, gated())
     user.submit("--detach")

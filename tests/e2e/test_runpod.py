@@ -97,6 +97,7 @@ def test_nothing_is_rented_without_consent_a_key_or_a_budget(user, cloud):
     assert not cloud.count("POST .*")
 
 
+@pytest.mark.slow
 def test_plan_and_gpus_show_prices_and_rent_nothing(user, cloud):
     paid_grid(user, 8, pods={"gpu": [], "min_vram": "40GB", "max": 4}, estimate="10m")
     plan = json.loads(user("plan", "grid.yaml", "--json").stdout)
@@ -135,6 +136,7 @@ def test_a_create_that_answers_500_is_adopted(user, cloud):
     assert (len(cloud.ours), cloud.live, user.scores()) == (1, [], [2, 4])
 
 
+@pytest.mark.slow
 def test_a_pod_that_never_starts_is_replaced_elsewhere_and_its_log_shown(user, cloud):
     cloud.on_create = lambda pod: setattr(pod, "boots", len(cloud.ours) > 1)
     paid_grid(user, pods={"boot_timeout": "8s"})
@@ -142,6 +144,7 @@ def test_a_pod_that_never_starts_is_replaced_elsewhere_and_its_log_shown(user, c
     assert [pod.centre for pod in cloud.ours] == ["EU-1", "US-2"]
 
 
+@pytest.mark.slow
 def test_a_pod_with_the_wrong_gpus_runs_nothing(user, cloud):
     wrong = [[], [("NVIDIA A40", 16000)]]
     cloud.on_create = lambda pod: wrong and setattr(pod, "cards", wrong.pop(0))
@@ -186,6 +189,7 @@ def test_the_budget_holds_and_the_run_goes_on_when_submitted_again(user, cloud):
     assert (user.scores(), starts(cloud)) == ([2, 4, 6], [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_cancel_keeps_what_is_finished_and_retry_runs_the_rest(user, cloud):
     paid_grid(user, 3, gated(after=1), estimate="n")
     user.submit("--detach")

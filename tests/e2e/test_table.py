@@ -70,6 +70,7 @@ def test_a_dict_is_submitted_inside_a_running_event_loop(user, notebook):
         fleetd.submit({"matrix": {"n": 1}, "run": "x", "output": "a"})
 
 
+@pytest.mark.slow
 def test_a_file_is_submitted_waited_for_and_cancelled(user, notebook):
     user.grid(1, "sleep 600")
     run = fleetd.submit("grid.yaml")
@@ -78,6 +79,7 @@ def test_a_file_is_submitted_waited_for_and_cancelled(user, notebook):
     assert run.cancel().status()["state"] == "cancelled"
 
 
+@pytest.mark.slow
 def test_a_paid_run_needs_a_yes(user, api, notebook, monkeypatch):
     user.configure(runpod={"api_url": api.url})
     monkeypatch.setenv("RUNPOD_API_KEY", KEY)

@@ -40,6 +40,7 @@ def test_watch_shows_money_time_pods_and_failures_in_80_columns(user, cloud):
         assert terminal.exit_code() == 1 and not COLOR.search(terminal.raw) and b"\x1b[2J" not in terminal.raw
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_submit_offers_to_cancel_and_many_pods_fit_a_small_screen(user):
     user.grid(5, f'[ "$n" != 5 ]; {WAITS}', pods={"max": 4}, retries=0, estimate="n * 100")
     with Terminal(user, "submit", "grid.yaml", lines=12) as terminal:
@@ -70,6 +71,7 @@ def test_ssh_enters_a_rented_pod_with_the_cells_environment(user, cloud):
     assert "is gone" in user("ssh", pod, code=2).stderr
 
 
+@pytest.mark.slow
 def test_logs_follow_a_cell_across_a_cut_link_and_a_dead_daemon(user, cloud):
     steps = "; ".join(f"echo line {n}; until [ -e /fleetd/data/go{n} ]; do sleep 0.1; done" for n in (1, 2, 3))
     paid_grid(user, 1, f'{steps}; echo last; echo >"$FLEETD_OUT/x"')
@@ -98,6 +100,7 @@ def test_logs_show_an_unfinished_line_and_the_end_of_each_failed_attempt(user):
     assert (said.stdout, said.stderr.splitlines()[-1]) == ("crashed\n", "--- attempt 2")
 
 
+@pytest.mark.slow
 def test_completion_offers_runs_and_pods_and_ssh_works_on_a_local_pod(user):
     user.command = [str(Path(sys.executable).with_name("fleetd"))]
 

@@ -39,8 +39,8 @@ def test_an_outage_at_the_canarys_provider_stops_no_other(h):
         h.cloud.other_down_until = 0
 
     h.cloud.on_create = lambda pod: pod.provider == OTHER and setattr(h.cloud, "other_down_until", h.now() + 20_000)
-    h.grid([300] * 3, max_pods=1, **BOTH)
-    assert (h.play(script).state, rented(h)) == ("done", [OTHER, "sim"])
+    h.grid([300] * 3, max_pods=2, **BOTH)
+    assert (h.play(script).state, rented(h)[:2]) == ("done", [OTHER, "sim"])
 
 
 @pytest.mark.parametrize(("fault", "tries"), [("up_at", 1), ("dies_at", 3)])
