@@ -132,7 +132,7 @@ def init(folder: Annotated[Path, Argument(help="Where it goes.")] = Path()) -> N
     _done(scaffold.init(folder))
 
 
-@app.command(epilog=_examples("schema >grid.schema.json"))
+@app.command(epilog=_examples("schema"))
 def schema() -> None:
     """Print the JSON Schema of a grid file, for an editor."""
     from fleetd.grid.editor import json_schema

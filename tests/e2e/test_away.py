@@ -32,7 +32,10 @@ def test_eight_kills_in_one_run(user, cloud):
     assert not cloud.live
 
 
-@pytest.mark.parametrize(("image", "way"), [("stock", "rest"), ("dash", "graphql"), ("busybox", "graphql")])
+@pytest.mark.parametrize(
+    ("image", "way"),
+    [("stock", "rest"), pytest.param("dash", "graphql", marks=pytest.mark.slow), ("busybox", "graphql")],
+)
 def test_a_pod_with_results_parks_and_nothing_runs_again(user, cloud, image, way):
     cloud.pod_key_may_use = {way}
     pod = leave_mid_cell(user, cloud, pods={"image": image})

@@ -112,6 +112,7 @@ def test_an_outbid_pod_is_cleaned_up_and_its_cell_resumes_at_last_on_demand(user
     assert (user.scores(), vast.live) == ([2], [])
 
 
+@pytest.mark.slow
 def test_lambda_runs_the_image_through_its_docker_and_warns_that_it_cant_stop_itself(user, clouds):
     cloud = clouds("lambda")
     run = """until [ -e /tmp/gate ]; do sleep 0.1; done

@@ -53,6 +53,7 @@ def build(tmp_path, boxes):
     return build
 
 
+@pytest.mark.slow
 def test_a_pod_whose_image_holds_the_setup_skips_it(user, cloud, build, monkeypatch):
     def grid(setup):
         keys = {"setup": setup, "files": ["."], "env": {"KIND": "a'b"}, "secrets": ["TOKEN"]}
@@ -81,7 +82,6 @@ def test_a_pod_whose_image_holds_the_setup_skips_it(user, cloud, build, monkeypa
     assert user.status()["setup"]["cost"] == pytest.approx(user.status()["setup"]["seconds"] * 0.45 / 3600, rel=0.1)
 
 
-@pytest.mark.slow
 def test_what_cannot_be_baked_or_overwritten_is_refused(user):
     user.grid(setup="redis-server &")
     assert "can't hold a running process" in user("image", code=2).stderr

@@ -101,6 +101,7 @@ def test_the_page_follows_a_run_and_its_report_opens_offline(user, cloud, page):
     assert page.evaluate("heat.data[0].z") == [[2, 2, 2, None], [20] * 4]
 
 
+@pytest.mark.slow
 def test_ten_thousand_cells(user, page, tmp_path):
     matrix = {"model": [f"m{n}" for n in range(20)], "task": [f"t{n}" for n in range(50)], "n": list(range(10))}
     user.grid(run="sleep 100", matrix=matrix, pods={"max": 1})

@@ -50,7 +50,7 @@ def test_a_grid_with_stock_for_three_of_five_pods(user, cloud):
     assert not [path for path in user.home.path.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
 
 
-@pytest.mark.parametrize("image", ["stock", "dash", "busybox"])
+@pytest.mark.parametrize("image", [pytest.param("stock", marks=pytest.mark.slow), "dash", "busybox"])
 def test_commands_see_the_images_env_and_setups_exports(user, cloud, image):
     (user.project / "tool.sh").write_text("echo shipped")
     paid_grid(

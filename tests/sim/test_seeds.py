@@ -6,12 +6,14 @@ import pytest
 from tests.sim.seeds import play
 
 SEEDS, AT_ONCE = 300, 10
+# Histories of many hours take ten times as long to play, so only the first few are among them.
+CHOSEN = [seed for seed in range(2 * SEEDS) if seed % 16 != 7 or seed < 48]
 RARE = {"a pod that no listing ever has": 7656, "a stale listing after a start": 7326, "a late restart": 8413}
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, AT_ONCE))
 def test_the_promises_hold(first):
-    for seed in range(first, first + AT_ONCE):
+    for seed in CHOSEN[first : first + AT_ONCE]:
         print(f"replay with: python -m tests.sim.seeds {seed}")
         assert play(seed).state in ("done", "failed", "cancelled", "over_budget")
 

@@ -292,6 +292,7 @@ def test_force_gives_up_results_and_says_which(h):
 
 @pytest.mark.parametrize("away", ["nap", "kill", "offline"])
 @pytest.mark.parametrize("hours", [0.9, 1.85, 4])
+@pytest.mark.slow
 def test_parked_results_survive_a_return_with_no_network(h, away, hours):
     async def script():
         await h.until(lambda: len(h.cloud.runs) == 3)

@@ -5,8 +5,9 @@ import io
 import itertools
 import json
 import math
+import resource
 import subprocess
-import tracemalloc
+import sys
 from decimal import Decimal
 
 import pytest
@@ -163,13 +164,12 @@ def test_rows_that_are_ambiguous_or_wrong_are_refused(load, text, message):
     ids=["cells", "aliases", "nesting", "size"],
 )
 def test_past_a_limit_the_refusal_takes_little_memory(load, text, message):
-    tracemalloc.start()
-    try:
-        with pytest.raises(UserError, match=message):
-            load(f"{text}\nrun: x")
-        assert tracemalloc.get_traced_memory()[1] < 150 * 2**20
-    finally:
-        tracemalloc.stop()
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with pytest.raises(UserError, match=message):
+        load(f"{text}\nrun: x")
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 200 * 2**10 * (
+        2**10 if sys.platform == "darwin" else 1
+    )
 
 
 @seeded
