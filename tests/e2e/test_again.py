@@ -56,6 +56,7 @@ def test_only_what_is_new_or_changed_runs_and_the_folder_stands_alone(user, tmp_
         other.leave()
 
 
+@pytest.mark.slow
 def test_a_copy_that_fails_verify_is_kept_and_checked_again_before_anything_is_rented(user, cloud):
     (tool := user.folder / "sane").write_text(
         '#!/bin/sh\necho "too high: $n"; [ "$n" = 1 ] && [ -s "$FLEETD_OUT/metrics.json" ]'

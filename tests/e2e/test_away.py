@@ -9,6 +9,7 @@ from tests.e2e.paid import COUNTED, gated, leave_mid_cell, open_gates, paid_grid
 from tests.waiting import wait_for
 
 
+@pytest.mark.slow
 def test_eight_kills_in_one_run(user, cloud):
     paid_grid(user, 24, f"sleep 0.$((n % 7 + 3)); {COUNTED}; {gated('true', after=23)}", {"max": 3}, estimate="n * 100")
     submit = user.start("submit", "grid.yaml", "--yes")

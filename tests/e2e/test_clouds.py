@@ -66,6 +66,7 @@ def test_a_setup_that_fails_on_free_slots_alone_does_not_end_the_run(user, cloud
     assert providers(user) == ["runpod"]
 
 
+@pytest.mark.slow
 def test_a_vast_pod_parks_and_another_destroys_itself_with_its_own_key(user, clouds):
     vast = clouds("vast")
     grid(

@@ -80,6 +80,8 @@ def test_prometheus_follows_a_priced_run(user, cloud, prometheus):
     assert after["fleetd_fetched_bytes_total"] == before["fleetd_fetched_bytes_total"]
     assert sum(after["fleetd_spend_dollars"].values()) > sum(before["fleetd_spend_dollars"].values())
 
+    # Each pod is counted from just before its create call, which on a busy machine is 2% of a very short run.
+    wait_for(lambda: cloud.ledger > 80 * cloud.live[0].rate / 3600)
     open_gates(cloud)
     user("wait")
     prometheus.until('fleetd_run_info{state="done"}')

@@ -17,6 +17,7 @@ COLOR = re.compile(rb"\x1b\[(\d+;)*(3[0-8]|9[0-7])(;\d+)*m")
 WAITS = 'while [ ! -e "$HOME/gate" ]; do sleep 0.1; done'
 
 
+@pytest.mark.slow
 def test_watch_shows_money_time_pods_and_failures_in_80_columns(user, cloud):
     run = f"""if [ "$n" = 1 ]; then printf 'no \\033[2J[red]such model\\n'; exit 3; fi
         echo "97, 9000" >/tmp/gpu-use; echo 1/4 >"$FLEETD_PROGRESS"; {gated()}"""

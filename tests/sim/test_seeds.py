@@ -31,6 +31,7 @@ def test_unclear_creates_before_a_long_sleep_do_not_use_up_the_budget():
     assert play(2321).state == "done"
 
 
+@pytest.mark.slow
 def test_a_seed_replays_in_another_process():
     seed = next(seed for seed in range(SEEDS) if play(seed).crashes > 2)
     command = [sys.executable, "-c", f"from tests.sim.seeds import play; print(play({seed}))"]
