@@ -23,6 +23,7 @@ def ran(user):
     return cells
 
 
+@pytest.mark.slow
 def test_only_what_is_new_or_changed_runs_and_the_folder_stands_alone(user, tmp_path):
     def grid(*models):
         user.grid(matrix={"model": models, "n": [1, 2]}, files=["score.sh"], run=counted(user, ". ./score.sh"))

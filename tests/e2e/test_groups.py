@@ -64,6 +64,7 @@ def test_a_model_that_cannot_be_had_fails_its_cells_only(user, key):
     assert len(lines(user)) < 20
 
 
+@pytest.mark.slow
 def test_overrides_make_a_mixed_fleet_in_one_run(user, cloud):
     large = {"pods": {"min_vram": "80GB", "gpus": {"min": 1, "max": 2}, "image": "dash"}, "env": {"TP": 2}}
     paid_grid(

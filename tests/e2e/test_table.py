@@ -14,6 +14,7 @@ from tests.standins.runpod import KEY
 from tests.user import SCORE
 
 
+@pytest.mark.slow
 def test_where_mean_and_pivot_keep_the_holes_in_sight(user):
     run = """[ "$task$model_size$seed" != y23 ]; [ "$task$model_size" != y1 ]
     printf '{"acc": %s, "note": "=1+1"}' "-$((model_size * seed))" >"$FLEETD_OUT/m.json" """

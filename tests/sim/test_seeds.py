@@ -19,6 +19,7 @@ def test_the_promises_hold(first):
 
 
 @pytest.mark.parametrize("case", RARE)
+@pytest.mark.slow
 def test_rare_histories(case):
     assert play(RARE[case]).state in ("failed", "over_budget")
 
