@@ -22,9 +22,10 @@ async def check_bill(pod: LivePod) -> None:
         if not (pod.ledger.guess and pod.row.provider_id):
             return
         with suppress(ProviderError):
+            asked_at = pod.run.runtime.now()
             billed = await pod.account.provider.billed(pod.row.provider_id, pod.row.created_at)
             if billed is not None:
-                apply(events.BillRead(pod, billed))
+                apply(events.BillRead(pod, billed, asked_at))
             return
 
 

@@ -253,6 +253,7 @@ class BootLogRead(PodEvent, Routine):
 @dataclass
 class BillRead(PodEvent):
     dollars: float
+    asked_at: float  # this machine may have slept since
 
 
 @dataclass

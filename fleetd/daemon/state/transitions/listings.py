@@ -141,7 +141,7 @@ def _reappeared(event: events.Reappeared, now: float) -> None:
 @transition.register
 def _bill_read(event: events.BillRead, now: float) -> None:
     earlier = [interval for each in event.run.store.earlier_leases(event.pod) for interval in each.ledger.intervals]
-    costs.set_ledger(event.pod, event.pod.ledger.with_bill(event.dollars, now, earlier))
+    costs.set_ledger(event.pod, event.pod.ledger.with_bill(event.dollars, event.asked_at, earlier))
 
 
 @transition.register
