@@ -34,7 +34,8 @@ from fleetd.shared.errors import UserError
 from fleetd.shared.home import Home
 from fleetd.shared.tasks import task_group
 from fleetd.shared.version import __version__
-from fleetd.store.database import Store, StoreError
+from fleetd.store.connection import StoreError
+from fleetd.store.database import Store
 from fleetd.store.trouble import explain
 
 log = structlog.get_logger()

@@ -4,7 +4,7 @@ import shlex
 import sqlite3
 
 from fleetd.shared.home import Home
-from fleetd.store.database import StoreError
+from fleetd.store.connection import StoreError
 
 _DISK = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY)
 # SQLITE_ERROR is what a missing table or column gives.

@@ -18,7 +18,8 @@ from fleetd.results.locked_folder import LockedFolder
 from fleetd.shared.home import Home
 from fleetd.shared.spec import CellSpec, Credentials, ProviderSettings, Recipe, Result, RunSpec, Submission
 from fleetd.shared.states import CellState
-from fleetd.store.database import Store, StoreError
+from fleetd.store.connection import StoreError
+from fleetd.store.database import Store
 
 # Each value, with its text in results.csv.
 TEXTS = {"plain": "plain", ",": ",", '"}, {"': '"}, {"', "é\\": "é\\", " =A1": "' =A1", "-3": "-3", "\x1b[1mb": "b"}

@@ -17,7 +17,8 @@ from fleetd.protocol.base import JsonText, Request
 from fleetd.shared.errors import UserError
 from fleetd.shared.home import Home
 from fleetd.shared.tasks import Wakeup
-from fleetd.store.database import Store, StoreError
+from fleetd.store.connection import StoreError
+from fleetd.store.database import Store
 from fleetd.store.trouble import is_unwritable
 
 Call = Callable[[Request[Any]], Any]

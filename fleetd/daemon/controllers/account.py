@@ -19,7 +19,7 @@ from fleetd.daemon.state.run import LiveRun
 from fleetd.shared.errors import BadKey, ProviderError, Unavailable
 from fleetd.shared.offers import Listed, Status, home_of
 from fleetd.shared.tasks import Backoff, task_group
-from fleetd.store.database import StoreError
+from fleetd.store.connection import StoreError
 
 log = structlog.get_logger()
 

@@ -12,7 +12,7 @@ from fleetd.daemon.state.apply import Reloading, apply
 from fleetd.daemon.state.fleet import Fleet
 from fleetd.shared.tasks import Backoff
 from fleetd.shared.text import mask, tail
-from fleetd.store.database import StoreError
+from fleetd.store.connection import StoreError
 
 T = TypeVar("T")
 log = structlog.get_logger()

@@ -21,7 +21,7 @@ from fleetd.shared.offers import Address, Listed, Order
 from fleetd.shared.states import LINKED, Fault, PodState
 from fleetd.shared.tasks import Backoff
 from fleetd.shared.text import mask, tail
-from fleetd.store.database import StoreError
+from fleetd.store.connection import StoreError
 
 log = structlog.get_logger()
 

@@ -10,7 +10,7 @@ from fleetd.daemon.state import events
 from fleetd.daemon.state.apply import Reloading, apply
 from fleetd.daemon.state.run import LiveRun
 from fleetd.daemon.state.snapshot import look_ahead
-from fleetd.store.database import StoreError
+from fleetd.store.connection import StoreError
 from fleetd.store.tables import Sample
 
 _POLL_SECONDS = 1

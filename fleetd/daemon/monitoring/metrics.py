@@ -18,7 +18,7 @@ from fleetd.daemon.state.tally import CELL_BUCKETS, Tally
 from fleetd.daemon.views.spending import spend_by_phase
 from fleetd.daemon.views.status import Json, run_status
 from fleetd.shared.states import SHOWN_CELL, UNFINISHED_ATTEMPT, AttemptState, PodState
-from fleetd.store.database import LeasedPod
+from fleetd.store.pods import LeasedPod
 from fleetd.store.tables import Run
 
 _ENDED_RUNS = 5  # the latest stay, so that a burn rate is seen to reach 0

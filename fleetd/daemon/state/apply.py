@@ -2,7 +2,7 @@
 
 from fleetd.daemon.state import events
 from fleetd.daemon.state.transitions import transition
-from fleetd.store.database import StoreError
+from fleetd.store.connection import StoreError
 
 
 class Reloading(Exception):

@@ -20,7 +20,9 @@ from fleetd.shared.handover import Handover
 from fleetd.shared.offers import Listed
 from fleetd.shared.spec import Credentials, Result, Submission
 from fleetd.shared.states import RunState
-from fleetd.store.database import CellPage, LeasedPod, Store
+from fleetd.store.cells import CellPage
+from fleetd.store.database import Store
+from fleetd.store.pods import LeasedPod
 from fleetd.store.tables import Notice, Run
 
 _ERROR_SHOWN_SECONDS = 45  # longer than any pause before a retry, so an error that goes on is always shown

@@ -12,7 +12,8 @@ from fleetd.daemon.state.paging import paced
 from fleetd.planner.queue import Queue
 from fleetd.shared.shards import stored_rows
 from fleetd.shared.spec import CELL_PAGE, PAGE_CELLS, CellSpec, Past, RunSpec, Submission
-from fleetd.store.database import Outline, Store, parse_column
+from fleetd.store.cells import Outline, parse_column
+from fleetd.store.database import Store
 from fleetd.store.tables import Run
 
 _BETWEEN_PAGES = 0.002  # enough for a whole request to be served

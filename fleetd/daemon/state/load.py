@@ -12,7 +12,7 @@ from fleetd.planner.estimates.durations import Timing
 from fleetd.shared.link import step_name
 from fleetd.shared.offers import Offer
 from fleetd.shared.states import ENDED_CELL, AttemptState, PodState
-from fleetd.store.database import LeasedPod
+from fleetd.store.pods import LeasedPod
 
 CREATE_SECONDS = 60  # by then a create call that a dead daemon sent has been served or dropped
 

@@ -13,7 +13,7 @@ from fleetd.shared.revision import reading_changes
 from fleetd.shared.shards import stored_rows
 from fleetd.shared.spec import CellSpec, Result, RunSpec, Submission, filled_values
 from fleetd.shared.states import CellState
-from fleetd.store.database import Outline
+from fleetd.store.cells import Outline
 
 COLUMNS = ("key", "id", "score_state", *Outline._fields)
 Columns = dict[str, list[Any]]

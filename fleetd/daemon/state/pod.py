@@ -26,7 +26,7 @@ from fleetd.shared.link import Link, Marker
 from fleetd.shared.offers import Address, Listed, Offer, Order, Status
 from fleetd.shared.states import LEAVING, WITHDRAWN_CELL, AttemptState, PodState
 from fleetd.shared.tasks import Backoff, Wakeup
-from fleetd.store.database import LeasedPod
+from fleetd.store.pods import LeasedPod
 from fleetd.store.tables import Attempt, Cell
 
 if TYPE_CHECKING:

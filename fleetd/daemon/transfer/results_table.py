@@ -27,7 +27,8 @@ from fleetd.results.table import csv_lines, tabulate, tabulate_columns, to_csv
 from fleetd.results.unpack import OUT
 from fleetd.shared.errors import DiskFull
 from fleetd.shared.states import CellState
-from fleetd.store.database import CellPage, Store, parse_column
+from fleetd.store.cells import CellPage, parse_column
+from fleetd.store.database import Store
 from fleetd.store.tables import Run
 
 _COLUMNS = ("id", "params", "state", "metrics", "folder", "seconds", "cost", "attempts", "error", "gpu", "notes")

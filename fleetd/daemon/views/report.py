@@ -19,7 +19,9 @@ from fleetd.results.table import leading_metrics
 from fleetd.shared.log_excerpt import failure_summary
 from fleetd.shared.states import UNFINISHED_ATTEMPT, AttemptState, CellState, PodState
 from fleetd.shared.text import printable
-from fleetd.store.database import CellPage, LeasedPod, Store, parse_column
+from fleetd.store.cells import CellPage, parse_column
+from fleetd.store.database import Store
+from fleetd.store.pods import LeasedPod
 from fleetd.store.tables import Cell, Event, Run
 
 _BARS = 1200  # about the most that a timeline has; shorter cells are drawn together

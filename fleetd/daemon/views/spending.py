@@ -7,7 +7,7 @@ from fleetd.daemon.state.pod import LivePod
 from fleetd.daemon.state.tally import Tally
 from fleetd.shared.offers import Offer
 from fleetd.shared.states import LEAVING
-from fleetd.store.database import LeasedPod
+from fleetd.store.pods import LeasedPod
 
 
 def _busy_seconds(pod: LeasedPod, tally: Tally, now: float) -> dict[str, float]:

@@ -15,7 +15,7 @@ from fleetd.shared.offers import Status
 from fleetd.shared.spec import ProviderSettings
 from fleetd.shared.states import AttemptState, PodState, RunState
 from fleetd.shared.text import count
-from fleetd.store.database import LeasedPod
+from fleetd.store.pods import LeasedPod
 from fleetd.store.tables import Run
 
 Json = dict[str, Any]

@@ -15,8 +15,8 @@ from fleetd.planner.model import Keep, Retire
 from fleetd.shared.handover import GROUP_COMMANDS, Handover
 from fleetd.shared.states import PodState, RunState
 from fleetd.shared.text import duration
-from fleetd.store.database import LeasedPod, former_row
 from fleetd.store.moves import move
+from fleetd.store.pods import LeasedPod, former_row
 from fleetd.store.tables import Event, Lease
 
 

@@ -16,7 +16,7 @@ from fleetd.shared.revision import CellEdit, Revision, pod_settings, reading_cha
 from fleetd.shared.spec import RunSpec
 from fleetd.shared.states import LEAVING, STARTING, AttemptState, CellState, PodState
 from fleetd.shared.text import count, some
-from fleetd.store.database import state_before_result
+from fleetd.store.cells import state_before_result
 
 _NOT_DONE = (CellState.QUEUED, CellState.RUNNING, CellState.FAILED, CellState.CANCELLED)
 
