@@ -64,7 +64,7 @@ class Cloud:
         self.takes_stop_times = self.moves_stop_times = True
         self.calls = Counter()
         self.fetched_models = []  # the pod and the model of each download
-        self.failed_before_a_cell = []  # the pod of each attempt that its download failed
+        self.ended_in_download = []  # the pod of each attempt that failed or was stopped before its cell began
         self.on_create = lambda pod: None
         self.setup = Outcome(10)
         # A download site that every cell and every `setup` needs.

@@ -224,7 +224,7 @@ class SimPod:
         step = self._downloading_step
         failure = self.caches.finish(step)
         if step and failure:
-            self.cloud.failed_before_a_cell.append(self)
+            self.cloud.ended_in_download.append(self)
             self.outcomes[step] = Outcome(0, code=failure.code, cause="download", log=failure.log)
             self._end_step(step)
             return
@@ -254,6 +254,8 @@ class SimPod:
 
     def stop(self, step):
         if step in self.running:
+            if self.markers[step].preparing:
+                self.cloud.ended_in_download.append(self)
             self.outcomes[step] = replace(self.outcomes[step], code=143, cause="cancel", kills_pod=False, disk_full="")
             self._end_step(step)
 

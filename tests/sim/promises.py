@@ -164,7 +164,7 @@ class Promises:
     def _check_cell_costs(self):
         ((cost,),) = self.query("select total(cost) from cell where key in (select cell_key from attempt)")
         billed = sum(pod.cost_of_cells for pod in self.cloud.ours)
-        starts = [*(pod for _, pod, _ in self.cloud.runs), *self.cloud.failed_before_a_cell]
+        starts = [*(pod for _, pod, _ in self.cloud.runs), *self.cloud.ended_in_download]
         error = sum(pod.rate * _START_ERROR_SECONDS / 3600 for pod in starts)
         require(cost <= billed + error, f"promise 7: the cells cost {cost:.4f}, and their pods' time {billed:.4f}")
 
