@@ -1,6 +1,8 @@
+import gc
 import os
 import signal
 import subprocess
+from collections import Counter
 
 import pytest
 
@@ -14,6 +16,22 @@ from tests.user import User
 
 # A test run that was started in the background ignores SIGINT, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    cases = Counter()
+    for item in items:
+        if limit := item.get_closest_marker("slow_after"):
+            cases[item.function] += 1
+            if cases[item.function] > limit.args[0]:
+                item.add_marker(pytest.mark.slow)
+
+
+def pytest_collection_finish():
+    """The garbage collector would otherwise scan every imported module again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
 
 
 def _modal(folder, containers=True):

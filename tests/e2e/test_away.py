@@ -34,6 +34,7 @@ def test_eight_kills_in_one_run(user, cloud):
     assert not cloud.live
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("image", "way"),
     [("stock", "rest"), pytest.param("dash", "graphql", marks=pytest.mark.slow), ("busybox", "graphql")],
@@ -76,6 +77,7 @@ def test_a_parked_pod_that_never_gets_its_gpu_back_is_replaced(user, cloud):
     assert result.stat().st_mtime < parked.ended
 
 
+@pytest.mark.slow
 def test_a_pod_with_nothing_to_fetch_terminates_itself(user, cloud):
     paid_grid(user, 1, setup="until [ -e /fleetd/data/gate ]; do sleep 0.1; done", limits={"lease": "3s"})
     user.submit("--detach")

@@ -30,6 +30,7 @@ def s3(server, user, cloud):
     return server
 
 
+@pytest.mark.slow
 def test_with_the_daemon_killed_pods_finish_and_go_and_every_result_is_recovered(user, cloud, s3):
     pods, limits = {"max": 2, "image": "dash"}, {"lease": "2s"}
     paid_grid(user, 4, gated(), pods, limits, bucket=f"s3://{s3.name}/evals", canary=False, verify="true")
@@ -64,6 +65,7 @@ def test_shards_that_finished_with_the_daemon_killed_are_recovered_and_merged(us
     assert (user.scores(), starts(cloud), s3.keys(s3.name)) == ([1.5], [1, 2], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("routed", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_checkpoint_comes_here_only_for_a_pod_that_cant_reach_the_bucket(user, cloud, s3, routed):
     run = """cd "$FLEETD_CHECKPOINT"

@@ -50,6 +50,7 @@ def test_a_served_grid_is_looked_at_while_it_runs_and_afterwards(user):
     assert "is gone" in gone and "--keep" in gone
 
 
+@pytest.mark.slow
 def test_show_has_each_attempt_and_where_a_reused_result_came_from(user):
     user.grid(1, f'[ "$FLEETD_ATTEMPT" = 2 ] || {{ echo "flaky, 100%"; exit 3; }}; {SCORE}')
     user.submit()

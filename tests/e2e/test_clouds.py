@@ -20,6 +20,7 @@ def providers(user):
     return [json.loads(path.read_text())["provider"] for path in user.project.glob("results/g/cells/*/manifest.json")]
 
 
+@pytest.mark.slow
 def test_a_grid_finishes_across_providers_while_one_sells_out_and_another_is_down(user, clouds):
     vast, runpod, down = clouds("vast"), clouds("runpod"), clouds("lambda")
     down.faults.append(Fault(".*", 503, times=math.inf))

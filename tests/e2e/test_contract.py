@@ -75,6 +75,7 @@ async def rig(request, user, tmp_path, monkeypatch):
         assert not cloud.violations
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("rig", ["local", "ssh", "slurm", *STANDINS], indirect=True)
 async def test_a_pod_is_rented_found_again_reached_and_released(boxes, rig):
     rented, provider = await rig.rent(), rig.reopen()
@@ -118,6 +119,7 @@ async def test_every_page_is_read_and_a_pod_that_a_listing_lacks_is_asked_for(ri
     assert [listed.name for listed in await rig.provider.pods([str(pods[0].id)])] == ["theirs0"]
 
 
+@pytest.mark.slow_after(1)
 @every_cloud
 async def test_a_broken_listing_is_never_an_empty_one(rig):
     nothing = {"pods": None, "instances": None, "data": {}}
@@ -140,6 +142,7 @@ async def test_a_bad_key_or_an_error_proves_nothing_gone(rig):
         await rig.provider.release(pod)
 
 
+@pytest.mark.slow_after(2)
 @every_cloud
 @pytest.mark.parametrize("error", [SoldOut, NoFunds, Unclear])
 async def test_a_create_that_fails_is_told_apart_and_not_repeated(rig, error):
@@ -176,6 +179,7 @@ async def test_vast_passes_over_poor_hosts_and_keeps_within_its_search_quota(rig
     assert cloud.count("POST .*/bundles/") == 2 and await rig.provider.pods([]) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rig", ["lambda"], indirect=True)
 async def test_lambda_registers_its_key_once_and_launches_once_in_twelve_seconds(rig):
     rig.needs = rig.needs.model_copy(update={"regions": ("us-west-1",)})

@@ -42,6 +42,7 @@ def passes(user, api):
     return plan["offers"] and plan["notes"] == []
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("folder", sorted(path.parent.name for path in TOP.glob("configs/*/grid.yaml")))
 def test_a_worked_grid(user, api, folder):
     shutil.copytree(
@@ -50,6 +51,7 @@ def test_a_worked_grid(user, api, folder):
     assert passes(user, api)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", [*BLOCKS, "config.yaml"])
 def test_an_example_in_the_docs(user, api, name):
     text = BLOCKS.get(name) or (TOP / "configs" / name).read_text()
@@ -64,6 +66,7 @@ def test_an_example_in_the_docs(user, api, name):
     assert passes(user, api)
 
 
+@pytest.mark.slow
 def test_the_lm_eval_grid_passes_a_smoke_test_with_no_gpu(user):
     """pip, hf and lm-eval are scripts here, and there is no torch. The results file is one that lm-eval wrote."""
     shutil.copy(TOP / "configs/lm-eval/grid.yaml", user.project)
@@ -79,6 +82,7 @@ def test_the_lm_eval_grid_passes_a_smoke_test_with_no_gpu(user):
     assert row["metrics"] and "--device cpu --limit 2" in Path(row["dir"], "arguments").read_text()
 
 
+@pytest.mark.slow
 def test_the_starter_grid_runs_and_overwrites_nothing(user):
     user("init")
     user.submit()

@@ -30,6 +30,7 @@ def test_a_rented_pod_with_a_busy_card_or_an_old_driver_is_replaced_before_setup
     assert sum("setup ran" in log.read_text() for log in user.project.glob("results/g/**/fleetd-*.log")) == 1
 
 
+@pytest.mark.slow
 def test_on_ones_own_machine_a_busy_card_is_taken_only_when_no_other_will_do(user):
     install_cards(user, [("NVIDIA A40", 46068, 40000), ("NVIDIA A40", 46068, 3000)])
     user.grid(2, f'{SCORE}; echo "$CUDA_VISIBLE_DEVICES" >"$FLEETD_OUT/card"')
@@ -41,6 +42,7 @@ def test_on_ones_own_machine_a_busy_card_is_taken_only_when_no_other_will_do(use
     assert {Path(row["dir"], "card").read_text() for row in user.results()} == {"0\n"}
 
 
+@pytest.mark.slow
 def test_min_cuda_is_checked_on_a_driver_from_610_on(user):
     install_cards(user, [("NVIDIA A40", 46068)], cuda="13.3")
     user.grid(pods={"min_cuda": "13.3"})

@@ -28,6 +28,7 @@ def served(user, run, **keys):
     user.grid(run=run, matrix=MATRIX, **{"affinity": "model", "prepare": prepare, "service": service} | keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pods", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_each_model_is_prepared_and_served_once(user, pods):
     served(

@@ -44,6 +44,7 @@ def use(user, *hosts):
     user.configure(lab={"kind": "ssh", "hosts": names, "identity_file": "~/.ssh/lab"})
 
 
+@pytest.mark.slow
 def test_one_pod_for_each_gpu_and_only_its_own_is_cleaned_up(user, add_host):
     hosts = [add_host(gpus=2), add_host(gpus=1, image="busybox")]
     use(user, *hosts)
@@ -201,6 +202,7 @@ def test_any_login_shell_and_hundreds_of_cells_under_sshds_defaults(user, add_ho
     assert "link lost" not in user.home.log.read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_a_disk_that_is_slower_than_the_link_costs_no_memory(user, boxes, tmp_path):
     def read_slowly(stream):

@@ -42,6 +42,7 @@ def edit_and_submit_twice(user, write_grid):
     return first.stderr
 
 
+@pytest.mark.slow
 def test_a_local_pod_is_adopted(user):
     said = edit_and_submit_twice(user, lambda **keys: user.grid(1, pods={"max": 1}, **keys))
     assert "can't stop itself, so the daemon ends it" in said

@@ -116,6 +116,7 @@ def test_many_commands_at_once_share_one_daemon_and_one_run(user):
     assert starts(user) == [1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_hung_cell_ends_with_its_whole_tree_and_a_quiet_worker_is_spared(user):
     pids = user.folder / "pids"
     run = f"""
@@ -135,6 +136,7 @@ def test_a_hung_cell_ends_with_its_whole_tree_and_a_quiet_worker_is_spared(user)
     assert not [pid for pid in strays if psutil.pid_exists(pid) and psutil.Process(pid).status() != "zombie"]
 
 
+@pytest.mark.slow
 def test_a_kill_spares_the_link_and_others_with_the_same_command_line(user):
     bystander = subprocess.Popen(["sleep", "4321"], env=user.env)
     user.grid(2, f'[ "$n" = 2 ] || sleep 4321; {SCORE}', retries=0, timeout="1s", pods={"max": 1}, estimate="1 / n")

@@ -43,6 +43,7 @@ async def service(tmp_path, user, monkeypatch):
     assert not cloud.violations
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_daemon_and_its_token_stays_here(user, modal):
     grid(user, 2, f'[ "$FROM_THE_IMAGE" = me/evals:3 ]; {GATED}', {"max": 2, "image": "me/evals:3"})
     user.submit("--detach")

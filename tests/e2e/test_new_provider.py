@@ -3,6 +3,8 @@
 import shutil
 from pathlib import Path
 
+import pytest
+
 import fleetd
 
 SOURCE = Path(fleetd.__file__).parent
@@ -56,6 +58,7 @@ def install_with_nimbus(folder):
     registry.write_text(text.replace("modal.KIND,", "modal.KIND, nimbus.KIND,"))
 
 
+@pytest.mark.slow
 def test_a_new_provider_is_unknown_until_it_is_registered_and_then_runs_a_grid(user, tmp_path):
     user.configure(lab={"kind": "nimbus"})
     user.grid(run='echo "key: ${NIMBUS_API_KEY-hidden}" >"$FLEETD_OUT/key.txt"', pods={"provider": "lab", "max": 1})

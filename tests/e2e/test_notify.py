@@ -30,6 +30,7 @@ def hook():
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_slack_ntfy_and_a_command_hear_of_a_runs_end(user, hook):
     heard = user.folder / "heard"
     user.config["notify"] = [

@@ -33,6 +33,7 @@ def test_cells_share_a_service_and_each_goes_on_from_its_own_checkpoint(user, tm
     assert logs == ["saved by 1\n", "saved by 2\n", "saved by 3\n"]
 
 
+@pytest.mark.slow
 def test_cells_with_different_inputs_run_at_once_on_one_pod(user, tmp_path):
     (began := tmp_path / "began").mkdir()
     (user.project / "data").mkdir()

@@ -50,6 +50,7 @@ def test_a_grid_with_stock_for_three_of_five_pods(user, cloud):
     assert not [path for path in user.home.path.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("image", [pytest.param("stock", marks=pytest.mark.slow), "dash", "busybox"])
 def test_commands_see_the_images_env_and_setups_exports(user, cloud, image):
     (user.project / "tool.sh").write_text("echo shipped")
@@ -134,6 +135,7 @@ def test_it_waits_for_stock_and_then_for_funds(user, cloud):
     assert user.scores() == [2, 4]
 
 
+@pytest.mark.slow
 def test_a_create_that_answers_500_is_adopted(user, cloud):
     cloud.faults += [Fault("POST /v2/pods", 500, after=True), Fault("DELETE .*", None, times=3)]
     paid_grid(user)
@@ -165,6 +167,7 @@ def test_a_pod_with_the_wrong_gpus_runs_nothing(user, cloud):
     assert [(pod.folder / "volume/starts").exists() for pod in cloud.ours] == [False, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("error", "code", "pods"), [("nvcc: not found", 127, 1), ("the card is too slow", 1, 2)])
 def test_a_failing_check_costs_a_second_pod_only_if_the_host_may_be_at_fault(user, cloud, error, code, pods):
     paid_grid(user, 20, pods={"max": 5}, check=f"echo '{error}'; exit {code}")
@@ -173,6 +176,7 @@ def test_a_failing_check_costs_a_second_pod_only_if_the_host_may_be_at_fault(use
     assert error in user("logs", cloud.ours[0].name).stdout
 
 
+@pytest.mark.slow
 def test_a_restarted_and_a_lost_pod_cost_no_retry(user, cloud):
     paid_grid(user, 3, gated(after=1), estimate="n", retries=0)
     user.submit("--detach")
@@ -215,6 +219,7 @@ def test_cancel_keeps_what_is_finished_and_retry_runs_the_rest(user, cloud):
     assert (user.scores(), starts(cloud)) == ([2, 4, 6], [1, 2, 3])
 
 
+@pytest.mark.slow
 def test_a_link_cut_in_the_middle_of_a_fetch(user, cloud):
     paid_grid(user, 1, gated(f'seq 3000000 >"$FLEETD_OUT/big.txt"; {COUNTED}'))
     user.submit("--detach")

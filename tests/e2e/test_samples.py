@@ -51,6 +51,7 @@ def test_samples_are_read_again_after_each_edit(user, shards):
     assert starts(user) == 2 * shards
 
 
+@pytest.mark.slow
 def test_a_cell_whose_samples_are_broken_is_tried_again(user):
     once = 'if mkdir "$HOME/tried"; then echo "{" >>"$FLEETD_OUT/answers.jsonl"; fi'
     user.grid(cells=1, run=WRITE + once, samples="answers.jsonl")
@@ -67,6 +68,7 @@ def test_a_harnesss_shards_give_the_row_of_a_whole_run(user, source):
     assert metrics(user.results()) == [pytest.approx(whole(source)[0])]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("keys", "warning"),
     [

@@ -31,6 +31,7 @@ def table(user, *columns):
         return sorted(tuple(line.get(name, "") for name in columns) for line in csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_the_worked_grid_is_scored_again_after_an_edit(user):
     example, script = TOP / "configs/generate-then-score", user.project / "score.py"
     shutil.copytree(example, user.project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("results"))

@@ -25,6 +25,7 @@ def test_each_start_is_saved_before_the_run_ends(user, flags):
     user("reap", "--yes")
 
 
+@pytest.mark.slow
 def test_a_talkative_service_does_not_hide_a_cells_own_error(user):
     service = {"run": "seq -f 'request %g served' 100; touch up; exec sleep 600", "ready": "test -f up"}
     user.grid(1, "echo 'NameError: pritn' >&2; exit 1", service=service, retries=0)

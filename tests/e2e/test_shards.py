@@ -17,6 +17,7 @@ def starts(user):
     return sorted(Path(user.env["HOME"], "starts").read_text().splitlines())
 
 
+@pytest.mark.slow
 def test_a_failed_shard_runs_again_alone_and_a_scorer_that_is_added_later_merges_them(user):
     user.grid(**GRID)
     assert "nothing says how to merge" in user.submit(code=1).stderr
@@ -59,6 +60,7 @@ def test_a_plan_counts_a_cell_once_however_many_of_its_shards_have_checkpoints(u
     assert "1 cell will start over" in user("plan", "grid.yaml").stdout
 
 
+@pytest.mark.slow
 def test_a_shard_with_no_samples_passes_and_is_reused(user):
     run = """{ [ "$FLEETD_SHARD" = 2 ] || echo "{\\"id\\": $FLEETD_SHARD, \\"ok\\": $FLEETD_SHARD}"; }"""
     user.grid(cells=1, run=f'{run} >"$FLEETD_OUT/s.jsonl"', shards=3, samples="s.jsonl")

@@ -44,6 +44,7 @@ def order_for(offer, needs):
     return Order(NAME, offer, needs, "", 600, 600, 3600, 60)
 
 
+@pytest.mark.slow
 def test_a_run_passes_a_sold_out_region_and_outlives_its_daemon(user, sky):
     sky.sold_out = {"us-east-1"}
     grid(user, 2, f'[ "$FROM_THE_JOB" ]; {GATED}', {"max": 2})

@@ -53,6 +53,7 @@ def test_the_demo_gives_the_same_table_as_on_local(user, cluster):
     assert_clean(cluster)
 
 
+@pytest.mark.slow
 def test_a_queue_a_scancel_and_a_killed_daemon_lose_nothing(user, cluster):
     hog = cluster.run(HOG).strip()
     grid(user, 3, f'[ "$FROM_THE_PROFILE" ]; {GATED}', setup="module load cuda; setsid sleep 1000 &", estimate="4 - n")

@@ -212,6 +212,7 @@ async def fleetd_says(address):
         return await connection.run_script("echo hello")
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("case", ACCEPTED)
 async def test_what_ssh_accepts_works(configure, case):
     host, lines, prepare = ACCEPTED[case]
@@ -224,6 +225,7 @@ async def test_what_ssh_accepts_works(configure, case):
     assert done.stdout.endswith("hello\n"), done.stderr
 
 
+@pytest.mark.slow_after(5)
 @pytest.mark.parametrize("case", REFUSED)
 async def test_what_ssh_refuses_is_refused(configure, case):
     host, lines, prepare, said = REFUSED[case]

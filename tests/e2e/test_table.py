@@ -42,6 +42,7 @@ def test_where_mean_and_pivot_keep_the_holes_in_sight(user):
     assert 'did you mean "seed"' in user("results", "--mean-over", "sed", code=2).stderr
 
 
+@pytest.mark.slow
 def test_a_dict_is_submitted_inside_a_running_event_loop(user, notebook):
     async def cell():
         grid = {"matrix": {"n": range(1, 3), "lr": [1e-5], "fast": True}, "run": SCORE, "verify": "true"}

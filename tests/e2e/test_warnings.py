@@ -2,7 +2,10 @@
 
 import json
 
+import pytest
 
+
+@pytest.mark.slow
 def test_warnings_come_first_and_do_not_stop_a_run(user):
     user.grid(run='export CUDA_VISIBLE_DEVICES=0; echo 1 >"$FLEETD_OUT/a"')
     [note] = json.loads(user("plan", "grid.yaml", "--json").stdout)["notes"]

@@ -10,6 +10,7 @@ from tests.sim.cloud import PRICE, SimProvider
 from tests.sim.runs import ran_once
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("second", range(0, 70, 3))
 def test_killed_at_any_point_of_a_boot(h, second):
     async def script():
@@ -44,6 +45,7 @@ def test_reap_sees_a_grid_that_is_still_being_taken_in(h):
     assert h.play(script).state == "cancelled"
 
 
+@pytest.mark.slow
 def test_offline_for_hours_fails_no_cell_and_rents_nothing(h):
     async def script():
         await h.until(lambda: h.cloud.runs)
@@ -58,6 +60,7 @@ def test_offline_for_hours_fails_no_cell_and_rents_nothing(h):
     assert ran_once(h) and len(h.cloud.ours) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("away", ["nap", "kill"])
 def test_after_eight_hours_away_it_polls_first_and_counts_the_cost(h, away):
     async def script():

@@ -23,6 +23,7 @@ def first_pod_boots(h, after, log):
     h.cloud.on_create = shape
 
 
+@pytest.mark.slow
 def test_a_healthy_pod_is_not_asked_about_until_its_link_is_lost(h):
     async def script():
         await h.until(lambda: h.cloud.runs)
@@ -77,6 +78,7 @@ def test_a_pod_that_cannot_start_is_ended_at_once(h):
     assert ran_once(h) and first.ran_until - first.created < 15 and "cuda>=13.0" in h.events
 
 
+@pytest.mark.slow
 def test_an_accounts_limit_caps_the_fleet_and_is_no_outage(h):
     async def script():
         await h.until(lambda: len(h.cloud.runs) >= 6)

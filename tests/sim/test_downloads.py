@@ -21,6 +21,7 @@ def test_only_the_first_download_makes_the_gpu_wait(h):
     assert pools.count("60.0") == 5
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("kind", "broken", "pods"), [("missing", 0, 3), ("missing", 2, 1), ("hangs", 0, 1)])
 def test_a_broken_download_costs_only_its_own_cells(h, kind, broken, pods):
     h.grid([20] * 32, max_pods=pods, setup_timeout=90)
@@ -31,6 +32,7 @@ def test_a_broken_download_costs_only_its_own_cells(h, kind, broken, pods):
     assert Counter(model for _, model in h.cloud.fetched_models)[f"sim-m{broken}"] < 16
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("pods", [1, 2])
 def test_an_outage_of_the_download_site_costs_no_cell(h, pods):
     async def script():

@@ -47,6 +47,7 @@ def log_of(h, grid):
     return "\n".join(text for (text,) in h.query("select text from event where run_id = ?", h.run_id(grid)))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("place", [*PLACES, *OTHER_PLACES])
 def test_an_error_is_shown_in_its_own_run_and_the_work_is_tried_again(h, two_runs, place):
     async def script():
@@ -61,6 +62,7 @@ def test_an_error_is_shown_in_its_own_run_and_the_work_is_tried_again(h, two_run
     assert h.crashes == 0 and "Injected" not in log_of(h, "b")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("place", [*PLACES, *OTHER_PLACES])
 def test_another_run_finishes_while_the_error_goes_on(h, two_runs, place):
     async def script():

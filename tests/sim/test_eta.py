@@ -32,6 +32,7 @@ def errors(h, every):
     return [abs(eta / (end - at) - 1) for at, eta in seen if 0.2 <= (at - start) / (end - start) <= 0.8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pods", "factor"), [(3, 10), (3, 0.1), (2, 10), (1, 10)])
 def test_an_estimate_that_is_ten_times_off_is_corrected_by_a_fifth_of_the_run(h, pods, factor):
     h.grid([300 * pods] * pods + uneven(6 * pods), max_pods=pods, canary=None)
@@ -62,6 +63,7 @@ def test_cells_that_fit_in_one_pods_slots_get_one_pod(h):
     assert h.ledger * 3600 / PRICE < 800
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cells", "estimated"),
     # With no estimate, nothing tells which cells are long, so none may take much of the time.

@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
+import pytest
 
 from fleetd.daemon.api.commands import CommandHandler
 from fleetd.protocol.pods import Access, Reap
@@ -14,6 +15,7 @@ from tests.sim.cloud import PRICE
 from tests.sim.runs import ran_once
 
 
+@pytest.mark.slow
 def test_a_full_disk_pauses_fetching_and_loses_nothing(h, monkeypatch):
     room = [True]
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2**40 if room[0] else 0))
@@ -56,6 +58,7 @@ def test_force_gives_up_results_and_says_which(h):
     assert "1 unfetched result given up, because it was reaped with --force: cell=c0" in h.events
 
 
+@pytest.mark.slow
 def test_a_results_folder_that_cannot_be_written_does_not_keep_pods_billing(h):
     async def script():
         blocker = Path(h.spec.results, "cells")

@@ -9,6 +9,7 @@ from tests.sim.cloud import PRICE, SimProvider
 from tests.sim.runs import ran_once
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cells", "replaced"), [(60, True), (14, False)])
 def test_a_slow_pod_is_replaced_when_that_pays(h, cells, replaced):
     h.grid([30] * cells, canary=None)

@@ -10,6 +10,7 @@ def error_of(h, cell):
     return h.query("select error from cell where id = ?", f"id-{cell}")[0][0]
 
 
+@pytest.mark.slow
 def test_cells_that_each_fit_a_fresh_pod_are_all_done_at_no_charge(h):
     h.grid([60] * 30, max_pods=2, retries=0)
     h.cloud.downloads_per_disk = 2
@@ -67,6 +68,7 @@ def test_a_cancel_does_not_wait_for_an_oversized_result(h):
     h.play(script)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("pods", "canary"), [(1, 300), (4, None)])
 def test_large_cells_that_come_first_do_not_end_the_run_before_the_small_ones(h, pods, canary):
     h.grid([(200, "fills the disk")] * 5 + [60] * 6, max_pods=pods, canary=canary)
@@ -74,12 +76,14 @@ def test_large_cells_that_come_first_do_not_end_the_run_before_the_small_ones(h,
     assert h.count("done") == 6
 
 
+@pytest.mark.slow
 def test_many_oversized_results_in_a_row_hold_up_no_other_cell(h):
     h.grid([(100, "oversized")] * 8 + [60] * 10, max_pods=1, canary=None)
     h.play()
     assert (h.count("done"), h.count("failed")) == (10, 8)
 
 
+@pytest.mark.slow
 def test_when_no_result_fits_the_run_pauses_before_it_has_paid_for_many(h):
     async def script():
         await h.until(lambda: "fetching is paused" in h.events)

@@ -48,6 +48,7 @@ def test_a_small_grid_with_a_typo_is_retried_on_its_one_pod(h):
     assert (h.count("failed"), len(h.cloud.ours), len(h.cloud.runs)) == (2, 1, 4)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("flaw", ["setup", "fails", "kills its service"])
 def test_a_grid_that_cannot_work_costs_two_pods(h, flaw):
     h.grid([(30, flaw)] * 40, max_pods=8)
@@ -127,6 +128,7 @@ def test_a_flawed_pod_is_replaced_before_it_gets_a_cell(h, flaw, said):
     assert ran_once(h) and said in h.events and h.cloud.runs[0][1] is h.cloud.ours[1]
 
 
+@pytest.mark.slow
 def test_the_fleet_grows_again_once_a_result_clears_its_strikes(h):
     def on_create(pod):
         pod.gpus = 0 if 2 <= len(h.cloud.ours) <= 4 else 1

@@ -19,6 +19,7 @@ def errors(h):
     return dict(h.query("select json_extract(params, '$.cell'), error from cell where state = 'failed'"))
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("canary", [None, 300])
 @pytest.mark.parametrize("cells_each", [1, 5])
 @pytest.mark.parametrize("estimated", [True, False])
@@ -30,6 +31,7 @@ def test_four_inputs_on_four_pods_are_each_sent_once(h, canary, cells_each, esti
     assert len({pod for _, pod, _ in h.cloud.runs}) >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("seconds_a_gb", "pods"), [(5, 3), (2000, 1)])
 def test_an_input_goes_to_more_pods_only_if_that_is_worth_the_upload(h, seconds_a_gb, pods):
     inputs = grid_with_inputs(h, 1, 30, max_pods=3)

@@ -59,6 +59,7 @@ def test_a_failed_pod_does_not_wait_for_a_long_run(h):
     assert pod_of(h, "c0").ran_until > ended_at(h) + 290
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("mistake", ["setup", "has a typo", "fails", "writes nothing"])
 def test_no_second_pod_follows_a_failed_canary(h, mistake):
     if mistake == "setup":
@@ -223,6 +224,7 @@ def adopt_and_die(steps):
         return moved[0]
 
 
+@pytest.mark.slow
 def test_both_budgets_hold_wherever_the_daemon_dies_in_an_adoption():
     moved = [adopt_and_die(steps) for steps in range(24)]
     assert not moved[0]

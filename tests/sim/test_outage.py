@@ -17,6 +17,7 @@ def outage(h, seconds, after=3):
     return script
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("error", [b"429 Too Many Requests\n", b"the licence server said no\n"])
 @pytest.mark.parametrize(("seconds", "pods"), [(15, 1), (15, 3), (300, 1), (300, 3)])
 def test_an_outage_costs_no_cell_no_retry_and_no_pod(h, seconds, pods, error):
@@ -28,6 +29,7 @@ def test_an_outage_costs_no_cell_no_retry_and_no_pod(h, seconds, pods, error):
     assert len(h.cloud.runs) < 40 + 14 * pods
 
 
+@pytest.mark.slow
 def test_the_status_says_why_the_pods_wait(h):
     async def script():
         await outage(h, 300)()
@@ -39,6 +41,7 @@ def test_the_status_says_why_the_pods_wait(h):
     assert h.state == "done"
 
 
+@pytest.mark.slow
 def test_a_quota_that_runs_out_again_and_again_is_waited_for_each_time(h):
     async def script():
         for done in range(3, 18, 3):
@@ -50,6 +53,7 @@ def test_a_quota_that_runs_out_again_and_again_is_waited_for_each_time(h):
     assert (h.state, len(h.cloud.ours)) == ("done", 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("restarts", [False, True])
 def test_an_outage_that_never_ends_bills_for_the_limit_and_then_stops_the_run(h, restarts):
     async def script():
@@ -98,6 +102,7 @@ def test_cells_that_fail_among_passes_use_up_their_retries_as_usual(h):
     assert runs_of(h).count("c1") == 2
 
 
+@pytest.mark.slow
 def test_a_host_whose_own_network_is_broken_is_replaced(h):
     def run_cell(pod, variables, resumed_from):
         h.cloud.site_down_until = math.inf if pod is h.cloud.pods[2] else 0
@@ -113,6 +118,7 @@ def test_a_host_whose_own_network_is_broken_is_replaced(h):
     assert h.cloud.pods[2].ran_until - h.cloud.pods[2].up_at < LIMIT_SECONDS + 100
 
 
+@pytest.mark.slow
 def test_a_canary_that_passed_by_time_earns_the_whole_wait_and_the_fleet_stays_whole(h):
     async def script():
         await h.until(lambda: "the canary passed" in h.events)

@@ -30,6 +30,7 @@ def slots_of(h, cell):
     return [parallel for (parallel,) in h.query(query, f"id-{cell}")]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("away", [None, 1, 70])
 def test_the_cells_costs_sum_to_what_the_pod_cost_while_it_ran_them(h, away):
     h.grid([20 + 7 * n for n in range(16)], parallel=4, **ONE_POD)

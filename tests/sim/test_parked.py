@@ -49,6 +49,7 @@ def refuses_to_start(h, cells, hours):
     return script
 
 
+@pytest.mark.slow
 def test_a_pod_that_wont_start_is_not_given_up_on_a_guess(h):
     h.grid([100], budget=20, max_pods=1)
     h.cloud.bills = False
@@ -149,6 +150,7 @@ def test_a_parked_pod_that_never_starts_is_given_up_only_by_the_budget(h):
     assert h.ledger > 0.45
 
 
+@pytest.mark.slow
 def test_starts_that_come_to_nothing_are_named_and_not_charged(h):
     async def script():
         await h.until(lambda: len(h.cloud.runs) == 2)

@@ -13,12 +13,14 @@ def rented(h):
     return [pod.provider for pod in h.cloud.ours]
 
 
+@pytest.mark.slow
 def test_the_cheaper_provider_is_used_as_far_as_its_stock_goes(h):
     h.cloud.other_stock = 2
     h.grid([600] * 9, **BOTH)
     assert (h.play().state, rented(h)) == ("done", [OTHER, OTHER, "sim"])
 
 
+@pytest.mark.slow
 def test_one_providers_outage_stops_no_other(h):
     async def script():
         await h.until(lambda: h.count("running") == 2)
@@ -43,6 +45,7 @@ def test_an_outage_at_the_canarys_provider_stops_no_other(h):
     assert (h.play(script).state, rented(h)[:2]) == ("done", [OTHER, "sim"])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("fault", "tries"), [("up_at", 1), ("dies_at", 3)])
 def test_a_provider_whose_pods_keep_failing_is_passed_over(h, fault, tries):
     def spoil(pod):
@@ -54,12 +57,14 @@ def test_a_provider_whose_pods_keep_failing_is_passed_over(h, fault, tries):
     assert (h.play().state, rented(h)) == ("done", [*[OTHER] * tries, "sim"])
 
 
+@pytest.mark.slow
 def test_the_last_of_the_budget_goes_to_an_offer_that_it_can_pay_for(h):
     h.cloud.on_create = lambda pod: pod.order.offer.spot and setattr(pod, "outbid_at", h.now() + 200)
     h.grid([300] * 22, max_pods=1, budget=1.3, needs=Needs(spot=True), **BOTH)
     assert h.play().state == "over_budget"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("life", "kinds"), [(200, [True, True, False]), (3000, [True] * 3)])
 def test_spot_is_left_only_when_lost_work_outweighs_its_discount(h, life, kinds):
     h.cloud.on_create = lambda pod: pod.order.offer.spot and setattr(pod, "outbid_at", h.now() + life)
@@ -67,6 +72,7 @@ def test_spot_is_left_only_when_lost_work_outweighs_its_discount(h, life, kinds)
     assert (h.play().state, [pod.order.offer.spot for pod in h.cloud.ours]) == ("done", kinds)
 
 
+@pytest.mark.slow
 def test_cells_that_take_spot_pods_down_move_to_on_demand_ones_and_fail_there(h):
     async def script():
         await h.until(lambda: h.cloud.runs)
@@ -80,6 +86,7 @@ def test_cells_that_take_spot_pods_down_move_to_on_demand_ones_and_fail_there(h)
     assert (h.state, h.events.count("given up after 3 attempts")) == ("failed", 2)
 
 
+@pytest.mark.slow
 def test_with_no_watchdog_the_daemon_holds_the_budget(h):
     h.grid([100] * 40, budget=2, other_providers=(ProviderSettings(name=OTHER, kind="lambda"),))
     assert (h.play().state, set(rented(h))) == ("over_budget", {OTHER}) and 1.5 < h.ledger <= 2

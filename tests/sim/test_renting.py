@@ -170,6 +170,7 @@ def test_the_pods_own_price_sets_the_burn_rate(h):
     assert h.spend == pytest.approx(h.ledger, rel=0.03)
 
 
+@pytest.mark.slow
 def test_the_budget_stops_renting_then_starting_and_is_not_left_unused(h):
     h.grid([100] * 100, budget=3)
     h.play()

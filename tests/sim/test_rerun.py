@@ -105,6 +105,7 @@ def test_both_pods_park_and_one_of_them_is_ended_by_hand(h, gone):
     assert (h.state, len(h.cloud.runs)) == ("done", 2)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("seed", range(16))
 def test_the_promises_hold_when_both_pods_come_back_in_any_order(h, seed):
     async def script():

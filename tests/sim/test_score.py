@@ -62,6 +62,7 @@ def seconds_billed_after_boot(h):
     return h.ledger * 3600 / PRICE - h.query("select sum(linked_at - created_at) from pod")[0][0]
 
 
+@pytest.mark.slow
 def test_a_slow_scorer_adds_nothing_to_the_bill_and_does_not_hold_up_the_canary(h):
     async def script():
         await h.until(lambda: scorer.waiting == 12 and not h.status()["pods"]["live"])
@@ -91,6 +92,7 @@ def test_a_daemon_that_is_killed_while_scoring_repeats_only_the_unfinished_scori
     assert scorer.rows == [("done", "first")] * 6 and sorted(scorer.begun.values()) == [1, 1, 1, 1, 2, 2]
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_crash_at_any_step_loses_no_score(seed):
     async def script():

@@ -64,6 +64,7 @@ def test_a_cell_that_costs_more_than_an_equal_share_ends_with_the_laptop_closed(
     assert close_the_laptop(h, 4) == set(h.cells)
 
 
+@pytest.mark.slow
 def test_no_cells_are_kept_for_a_pod_that_is_long_overdue(h):
     def on_create(pod):
         pod.up_at = pod.created + (20 if len(h.cloud.ours) <= 2 else 3000)
@@ -79,6 +80,7 @@ def test_no_cells_are_kept_for_a_pod_that_is_long_overdue(h):
     h.play(script)
 
 
+@pytest.mark.slow
 def test_pods_that_come_into_stock_later_get_their_part_of_the_cells_and_the_budget(h):
     budget = 2 * 40 * 200 * PRICE / 3600
 
@@ -100,6 +102,7 @@ def two_pools():
     return Variant(needs=Needs(), **alike), Variant(needs=Needs(min_ram=64), **alike)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("kind", ["plain", "pools", "models"])
 def test_a_closed_laptop_finishes_the_grid_after_the_canary_with_no_estimate(h, kind):
     cells = [(50 + 3 * n) * (3 if n % 2 else 1) for n in range(18)]

@@ -54,6 +54,7 @@ def test_a_pod_whose_own_key_cannot_stop_it_is_stopped_and_then_fetched(h):
     assert h.ledger - h.cloud.ours[0].storage <= 2
 
 
+@pytest.mark.slow
 def test_it_is_pushed_back_as_the_share_grows(h):
     h.grid([3000, 50, 50], budget=4.5, canary=None)
     acts_after(h, 0)
@@ -63,6 +64,7 @@ def test_it_is_pushed_back_as_the_share_grows(h):
     assert h.cloud.calls["stop time"] <= 8
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("seconds", [120, 300, 1000])
 def test_it_cuts_no_work_short_that_the_budget_pays_for(h, seconds):
     h.grid([10] * 200, budget=seconds * PRICE / 3600, max_pods=1, canary=None)
@@ -96,6 +98,7 @@ def test_a_refusal_is_said_once_even_across_a_restart(h):
     assert h.events.count("stopAt") == 1
 
 
+@pytest.mark.slow
 def test_work_is_planned_around_a_stop_time_that_cannot_be_moved(h):
     h.grid([300] * 12, budget=4.5, max_pods=3, canary=None)
     h.cloud.moves_stop_times, h.cloud.stock = False, 2

@@ -53,6 +53,7 @@ def test_cells_that_are_gone_are_stopped_and_the_run_is_done_without_them(h):
     assert (h.state, table(h), len(h.cloud.runs), len(h.cloud.ours)) == ("done", expected, 3, 1)
 
 
+@pytest.mark.slow
 def test_more_pods_are_rented_although_the_first_held_the_whole_budget(h):
     async def script():
         await h.until(lambda: running(h))
@@ -65,6 +66,7 @@ def test_more_pods_are_rented_although_the_first_held_the_whole_budget(h):
     assert ran_once(h) and len(h.cloud.ours) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("crashes", [False, True])
 def test_extra_pods_finish_their_cell_and_go(h, crashes):
     async def script():
@@ -80,6 +82,7 @@ def test_extra_pods_finish_their_cell_and_go(h, crashes):
     assert ran_once(h) and len(h.cloud.ours) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_away", [False, True])
 def test_a_lower_budget_holds_once_the_pods_have_heard(h, is_away):
     async def script():
@@ -110,6 +113,7 @@ def test_new_code_runs_only_on_new_pods_and_a_late_result_keeps_its_own_recipe(h
     assert recipes.pop("c0v1") == recipes.pop("c1v1") == "run 1" and set(recipes.values()) == {"run"}
 
 
+@pytest.mark.slow
 def test_an_override_brings_a_new_pool_and_taking_it_out_lets_its_pod_finish(h):
     def variant(**needs):
         settings = {"timeout": None, "retries": 1, "boot_timeout": 120, "setup_timeout": 1800}
@@ -145,6 +149,7 @@ def test_an_update_is_turned_down_when_another_came_first_or_the_run_is_ending(h
     assert table(h) == {"c0": "cancelled", "u0-0": "cancelled"}
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("steps", range(1, 15))
 def test_a_crash_at_any_step_of_an_update_leaves_one_version_whole(h, steps, monkeypatch):
     monkeypatch.setattr(cell_edits, "CELLS_AT_ONCE", 1)
@@ -160,6 +165,7 @@ def test_a_crash_at_any_step_of_an_update_leaves_one_version_whole(h, steps, mon
     assert (h.state, h.crashes, len(table(h))) == ("done", 1, 3) and "u0-0" in runs_of(h)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", [None, "crash", "partition"])
 def test_cancelled_cells_stop_and_the_others_on_their_pod_go_on(h, trouble):
     async def script():

@@ -50,6 +50,7 @@ def test_running_out_of_budget_is_told(h):
     assert notices(h.play()) == ["over_budget"]
 
 
+@pytest.mark.slow
 def test_spend_is_split_by_what_it_bought_and_progress_goes_by_work(h):
     seen = {}
 
@@ -87,6 +88,7 @@ def test_the_pause_before_a_retry_is_not_part_of_a_runs_time(h):
     assert seen["lanes"][1]["start"] - seen["lanes"][0]["end"] == pytest.approx(0, abs=10)
 
 
+@pytest.mark.slow
 def test_series_stay_bounded_as_runs_pile_up(h):
     lines = []
 

@@ -406,6 +406,7 @@ def test_python_compares_two_folders_and_raises_on_a_drop(folder, second):
         after.compare("results/before")
 
 
+@pytest.mark.slow
 def test_other_commands_dont_load_scipy():
     code = "import sys, fleetd.cli.main, fleetd.cli.results, fleetd.daemon.main; sys.exit('scipy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -77,6 +77,7 @@ def coverage(test, truth):
     return np.mean([low <= truth <= high for low, high in (test().interval for _ in range(TRIALS))])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("samples", [200, 1000])
 @pytest.mark.parametrize(("up", "down"), [(0.25, 0.25), (0.15, 0.05), (0.05, 0.05), (0.06, 0.02), (0.02, 0.4)])
 def test_the_interval_holds_for_right_and_wrong_answers(samples, up, down):
@@ -88,6 +89,7 @@ def test_the_interval_holds_for_right_and_wrong_answers(samples, up, down):
     assert 0.93 <= coverage(test, up - down) <= 0.97
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("samples", [200, 1000])
 @pytest.mark.parametrize(
     ("draw", "mean"),

@@ -71,6 +71,7 @@ async def test_a_403_from_a_proxy_is_not_a_bad_key(provider, api):
         await provider.pods([])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(
     ("status", "code", "error"),
     [

@@ -1,5 +1,6 @@
 """The ledger, judged by a model of what a provider really charges for a pod."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -140,6 +141,7 @@ def after_an_unseen_stop(data):
     return life
 
 
+@pytest.mark.slow
 @settings(lives, max_examples=200)
 @given(st.data())
 def test_the_true_bill_and_the_spend_lie_between_low_and_high_throughout_a_pods_life(data):

@@ -76,6 +76,7 @@ def test_other_axes_and_metrics_become_panels_up_to_a_limit(folder):
         results.plot(metric=["acc", "f1", "em"])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("position", ["$1 or $2", "7"])
 def test_text_stays_text_in_each_kind_of_file(folder, tmp_path, position):
     lacking(not shutil.which("pdftotext") and "needs pdftotext")

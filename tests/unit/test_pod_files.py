@@ -97,6 +97,7 @@ def test_thousands_of_files_are_restored(new_pod):
     assert {name: (pod.folder / "work" / name).read_text() for name in files} == files
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("phase", ["prepare", "service"])
 def test_a_group_does_not_inherit_anothers_edits(new_pod, phase):
     edit = 'sed -i "s/original/$model/" prompt.txt'

@@ -37,6 +37,7 @@ def halt(pod, step):
     return marker.last_checkpoint, sorted(path.name for path in pod.folder.glob(f"data/checkpoints/{step}/out/*"))
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("save", "state", "left"), SAVES.values(), ids=SAVES)
 def test_only_what_is_whole_is_left(new_pod, save, state, left):
     pod = new_pod()

@@ -54,6 +54,7 @@ def install_first_release(folder):
         (folder / name).write_bytes(shown.stdout)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("has_room", [True, False], ids=["scripts replaced", "scripts kept"])
 def test_a_runner_of_the_first_release_is_taken_over_in_the_middle_of_a_cell(pod, has_room):
     under_way, timed_out, withdrawn, halted = map(step_name, range(1, 5))

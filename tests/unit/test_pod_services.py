@@ -85,6 +85,7 @@ def assert_refused(pod, step, port):
     assert not (pod.out(step) / "by").exists()
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("options", ["", "shared"])
 def test_two_pods_that_start_at_once_take_turns_for_a_fixed_port(new_pod, port, options):
     pods = {name: start(new_pod(name), serve(port, options), port) for name in "ab"}
@@ -122,6 +123,7 @@ def test_the_wait_for_a_port_is_limited_only_once_its_pod_is_dead(new_pod, port)
     assert_refused(second, step, port)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("spell", [str, hidden], ids=["named", "hidden"])
 def test_a_service_that_fails_to_bind_and_stays_alive_is_refused(new_pod, outsider, port, spell):
     outsider(port)
@@ -185,6 +187,7 @@ def test_a_server_that_setup_started_is_the_pods_own(new_pod, port):
     assert answer(pod, pod.stage()) == "a"
 
 
+@pytest.mark.slow
 def test_services_that_only_write_a_file_run_side_by_side_and_share_a_server(new_pod, outsider, port):
     outsider(port, "judge")
     pods = [start(new_pod(name), "touch up; sleep 100", port, ready="rm up") for name in "ab"]
@@ -203,6 +206,7 @@ def test_each_pod_gets_a_port_that_is_free_and_its_own(new_pod, outsider, port):
         assert not pod.processes()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has all of 127/8")
 def test_a_stranger_on_another_address_counts_only_if_the_commands_may_call_it(new_pod, port):
     with socket.create_server(("127.0.1.1", port)):
@@ -212,6 +216,7 @@ def test_a_stranger_on_another_address_counts_only_if_the_commands_may_call_it(n
         assert answer(other, other.stage(model="b")) == "b"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_pods_take_turns_for_a_unix_socket_and_refuse_a_strangers(new_pod):
     server = SERVER.replace('("127.0.0.1", int(sys.argv[1]))', "sys.argv[1], family=socket.AF_UNIX")

@@ -228,6 +228,7 @@ def test_a_matrix_is_the_product_of_its_axes_with_every_value_unchanged(load, ma
     assert len({cell.id for cell in grid.cells}) == math.prod(map(len, matrix.values()))
 
 
+@pytest.mark.slow
 @seeded
 @given(
     st.lists(st.tuples(texts, texts).filter(lambda row: "".join(row).strip()), min_size=1, max_size=4, unique=True),

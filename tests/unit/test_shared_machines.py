@@ -132,6 +132,7 @@ def test_a_client_that_misses_the_services_port_is_named_on_any_provider(notes):
     assert "ready calls localhost:8000, but the service is given $FLEETD_PORT" in note
 
 
+@pytest.mark.slow_after(6)
 @pytest.mark.parametrize(
     ("setup", "installer"),
     [

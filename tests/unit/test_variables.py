@@ -28,6 +28,7 @@ def notes(load):
     return notes
 
 
+@pytest.mark.slow_after(20)
 @pytest.mark.parametrize("provider", ["runpod", "lab", "hpc"])
 @pytest.mark.parametrize(
     ("keys", "name"),
