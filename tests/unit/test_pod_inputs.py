@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import subprocess
 from functools import partial
 
 import anyio
@@ -88,6 +89,14 @@ def test_an_upload_goes_on_within_a_file_and_is_checked(sender):
     assert sender.send(sent) > 2**21 - 2**13
     assert sender.output(sent, 'cat "$ckpt"/[ab]*') == "wholecut short"
     assert (sender.pod.folder / "work" / PATH / "weights").read_bytes() == weights
+
+
+def test_a_check_that_outlived_its_link_leaves_an_input_that_is_in_use(sender):
+    sender.pod.start()
+    sender.send(sent := sender.make({"w": b"1"}))
+    assert sender.output(sent, 'cat "$ckpt/w"') == "1"
+    subprocess.run(sender.pod.command("input", "verify", sent.digest), env=sender.pod.env, timeout=60)
+    assert (sender.pod.folder / "work" / PATH / "w").read_bytes() == b"1"
 
 
 @pytest.mark.parametrize(("spoil", "message"), [(lambda file: file.write_text("2"), "changed"), (os.remove, "deleted")])

@@ -12,7 +12,10 @@ print_tree_checksum() (
 
 # Makes the input usable if it has arrived whole, and otherwise deletes what has arrived.
 verify_input() {
-    if [ "$(print_tree_checksum)" != "$input_checksum" ]; then
+    found_checksum=$(print_tree_checksum)
+    # A check outlives its link. If another has passed meanwhile, a cell may have moved the files, and be using them.
+    if is_usable_input; then return 0; fi
+    if [ "$found_checksum" != "$input_checksum" ]; then
         empty_input
         return 1
     fi
