@@ -5,7 +5,7 @@ from collections.abc import Sequence
 Span = tuple[float, float]  # a start and an end
 
 
-def share_evenly(spans: Sequence[Span]) -> list[float]:
+def split_evenly(spans: Sequence[Span]) -> list[float]:
     """The seconds that fall to each span, if each moment is split evenly among the spans that cover it."""
     changes = [(start, 1) for start, end in spans if start < end] + [(end, -1) for start, end in spans if start < end]
     # For each moment, what a span would have got by then if it had been running all along.
@@ -21,4 +21,4 @@ def share_evenly(spans: Sequence[Span]) -> list[float]:
 
 def seconds_covered(spans: Sequence[Span]) -> float:
     """With no moment counted twice."""
-    return sum(share_evenly(spans))
+    return sum(split_evenly(spans))

@@ -59,6 +59,7 @@ class PodView:
     spent: float = 0
     share: float = 0
     is_being_cut: bool = False  # it is being sent the timers for a smaller share
+    stop_time_must_wait: bool = False  # calls to its provider are failing, so its stop time can't be moved now
     margin: float = 0
     reserve_left: float = -math.inf  # dollars that it may spend on being fetched, even if its share is used up
     time_left: float = math.inf  # for work, before its provider ends it
@@ -98,7 +99,9 @@ class PodView:
 
     @property
     def share_can_be_cut(self) -> bool:
-        return self.ready and self.active and self.rate > 0 and not self.stop_time_is_fixed
+        return (
+            self.ready and self.active and self.rate > 0 and not (self.stop_time_is_fixed or self.stop_time_must_wait)
+        )
 
     @property
     def is_fresh(self) -> bool:

@@ -26,9 +26,8 @@ class Allowance:
     margin: float
     has_answered: bool = False  # on SSH, ever; if so it has a watchdog, which keeps back money for its disk
     is_linked: bool = False
-    kept_for: float | None = (
-        None  # its watchdog terminates it then. A stop that came first would leave its disk billing
-    )
+    # When its watchdog terminates a kept pod. A stop that came first would leave its disk billing.
+    kept_for: float | None = None
 
 
 def _planned(allowance: Allowance, lag: float) -> float:

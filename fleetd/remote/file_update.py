@@ -1,4 +1,7 @@
-"""The archive that brings a working pod's shipped files up to date. scripts/update.sh reads it."""
+"""The archive that brings a working pod's shipped files up to date. scripts/update.sh reads it.
+
+`TarFile.addfile` can't pause inside a file, so only the headers come from `tarfile`, and the content goes in chunks.
+"""
 
 import shlex
 import tarfile

@@ -1,4 +1,7 @@
-"""An input's files as a tar stream. It is read straight from the user's files, so nothing is copied on this machine."""
+"""An input's files as a tar stream. It is read straight from the user's files, so nothing is copied on this machine.
+
+The stream must be seekable, to send it to a bucket in parts. `TarFile` can't do that, so it makes only the headers.
+"""
 
 import hashlib
 import io

@@ -161,8 +161,8 @@ class Timers(NamedTuple):
     """When the pod's watchdog acts, in seconds from now."""
 
     lease: float  # an idle pod that has not heard from the daemon stops
-    share: float  # the pod has spent its part of the budget
-    park: float  # replaces `share` for a pod that holds results and can park
+    stop_in: float  # the pod has spent its share of the budget
+    park: float  # replaces `stop_in` for a pod that holds results and can park
 
 
 @dataclass(frozen=True)

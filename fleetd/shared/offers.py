@@ -81,7 +81,7 @@ class Order:
     public_key: str
     lease: float  # how long an idle pod waits for the daemon before it stops itself
     boot_timeout: float
-    share: float  # the pod must stop its own billing this long from now
+    stop_in: float  # the pod must stop its own billing this long from now
     grace: float  # the minimum time that a resumed pod waits for the daemon
     avoid: frozenset[str] = frozenset()  # locations whose pods have failed
     environ: dict[str, str] = field(default_factory=dict, repr=False)

@@ -38,7 +38,7 @@ class SimPod:
         self.provider, self.watchdog, self.outbid = "sim", True, False
         self.up_at = self.dies_at = self.restarts_at = self.outbid_at = math.inf
         self.listed_at, self.unlisted_at = now, math.inf
-        self.deadline = now + order.share if order else math.inf
+        self.deadline = now + order.stop_in if order else math.inf
         self.can_park, self.gpus, self.breaks_cells, self.slowness = True, 1, False, 1
         self.free_gb, self.broken = 50, False
         self.downloads = 0  # how many cells have left theirs on its disk
@@ -148,7 +148,7 @@ class SimPod:
         due = self.timers[1] if self.timers else self.deadline
         if self.order and not self.timers:
             # Its deadline is for the offer's price. At a higher one, its share is used up sooner.
-            due = self.created + self.order.share * self.order.offer.rate / self.rate
+            due = self.created + self.order.stop_in * self.order.offer.rate / self.rate
         guarded_from = self.up_at + 1 if self.watchdog else math.inf
         if not self.timers and (self.kept_until or self.adoptions):
             # A restart has wiped its timers, and its first deadline was for another purpose.

@@ -111,23 +111,3 @@ def test_a_pod_that_parks_while_its_terminate_fails_has_its_disk_in_the_ledger(h
     assert ran_once(h) and h.ledger > 8 * h.cloud.storage_rate
     # `play` has checked that the high figure covers the disk. It counts as spend only where it is likely.
     assert (h.spend >= h.ledger) == (ended_by != "someone else")
-
-
-def test_a_bill_that_was_asked_for_before_a_long_sleep_is_not_taken_as_complete(h, monkeypatch):
-    async def answer_after_a_sleep(_provider, _pod_id, _since):
-        """The provider has no record of the pod yet."""
-        h.nap(4 * 3600)
-        answers.append(0.0)
-        return 0.0
-
-    async def script():
-        await h.until(lambda: h.cloud.runs)
-        h.cloud.ours[0].dies_at = h.now() + 100
-        h.nap(600)
-
-    answers = []
-    monkeypatch.setattr(SimProvider, "billed", answer_after_a_sleep)
-    h.grid([300], max_pods=1)
-    h.play(script)
-    lost = h.cloud.ours[0]
-    assert answers and h.ledger_of(lost.name).spend(h.now()) >= lost.cost

@@ -7,7 +7,7 @@ import textwrap
 import pytest
 
 from fleetd.billing.escrow import Escrow
-from fleetd.billing.sharing import share_evenly
+from fleetd.billing.sharing import split_evenly
 from fleetd.daemon.controllers.connection import ConnectionController
 from fleetd.daemon.controllers.pod import PodController
 from fleetd.daemon.state.transitions import ending, listings, pods
@@ -49,7 +49,7 @@ MUTANTS = {
     ),
     "pods are not told their share": (5, ConnectionController._timers, "lease, share, park)", "lease, 1e6, 1e6)"),
     "shares are not held in escrow": (5, Escrow.__init__, "max(pod.share, pod.spent)", "0"),
-    "cells that run at once each pay for the whole pod": (7, share_evenly, "previous) / running", "previous)"),
+    "cells that run at once each pay for the whole pod": (7, split_evenly, "previous) / running", "previous)"),
 }
 # Seeds that are known to catch them, to save the search.
 FIRST_TRY = {

@@ -268,7 +268,7 @@ def test_a_pod_that_was_dearer_than_offered_keeps_its_reserve_while_it_is_parked
 def test_a_reserve_that_a_draining_pod_has_spent_is_not_spent_again(h):
     def die_once_it_may_use_its_last_seconds(pod, timers):
         check_timers(pod, timers)
-        if h.now() + timers.share > pod.created + 139 and not pod.parked_at:
+        if h.now() + timers.stop_in > pod.created + 139 and not pod.parked_at:
             h.kill(HOUR)
 
     check_timers, h.check_timers = h.check_timers, die_once_it_may_use_its_last_seconds

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from fleetd.billing.sharing import seconds_covered, share_evenly
+from fleetd.billing.sharing import seconds_covered, split_evenly
 from fleetd.planner.memory import Shortage, what_ran_out, with_advice
 from fleetd.shared.errors import UserError
 from fleetd.shared.link import Marker
@@ -30,7 +30,7 @@ def test_a_bad_parallel_is_refused_with_what_it_means(load, value):
 
 def test_each_moment_is_split_among_the_cells_that_run_in_it():
     spans = [(0, 12), (6, 12), (9, 15), (20, 21), (5, 5), (8, 7)]
-    assert share_evenly(spans) == [8.5, 2.5, 4, 1, 0, 0]
+    assert split_evenly(spans) == [8.5, 2.5, 4, 1, 0, 0]
     assert seconds_covered(spans) == 16
 
 

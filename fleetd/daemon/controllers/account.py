@@ -152,6 +152,8 @@ class AccountController:
         """Not after a listing that a command asked for, unless the daemon has had none of its own for a minute."""
         if self._fleet.passive or not (self._runs() or began < self._account.watched_until):
             return False
+        if any(began < run.awake_since for run in self._runs()):
+            return False  # the listing is from before a sleep
         return not for_command or began - self._swept_at > 4 * _CALM_SECONDS
 
     def _is_unwanted(self, listed: Listed, live: LivePod | None, began: float) -> bool:

@@ -200,21 +200,28 @@ class ConnectionController:
         if not (is_updated or pod.cut_to is not None) or pod.state not in (PodState.PREPARING, PodState.WORKING):
             return
         has_timers = pod.account.settings.capabilities.stops_itself
-        if has_timers and not self._timers_are_due(halting=True):
+        if has_timers and not self._may_send_timers():
             return
         self._share_version = version
-        share = shares.smaller_share(pod, self._now()) if is_updated else None
-        if (share := share or shares.planned_share(pod, self._now())) is not None:
-            if has_timers:
-                await self._send(Orders(timers=self._timers(less=pod.lease.share - share)))
-            apply(events.ShareCut(pod, share))
+        updated_share = shares.smaller_share(pod, self._now()) if is_updated else None
+        if (share := updated_share or shares.planned_share(pod, self._now())) is None:
+            return
+        timers = self._timers(less=pod.lease.share - share) if has_timers else None
+        if timers:
+            await self._send(Orders(timers=timers))
+        # A lowered budget can't wait for the provider. The poller goes on trying.
+        if await send_stop_time(pod, less=pod.lease.share - share) or updated_share:
+            apply(events.ShareCut(pod, share, timers.stop_in if timers else None))
+        else:
+            self._renew_at = 0
+            apply(events.CutGivenUp(pod))
 
     async def _send(self, orders: Orders) -> None:
         pod = self._pod
         if orders.forget:
             self._forget_at = self._now() + _FORGET_SECONDS
         if timers := orders.timers:
-            apply(events.TimersChosen(pod, timers.share))
+            apply(events.TimersChosen(pod, timers.stop_in))
             self._sent_share = pod.lease.share
             self._renew_at = self._now() + max(0.25, min(_LONGEST_RENEWAL_SECONDS, timers.lease / 4, timers.park / 4))
         running = pod.attempts_in(AttemptState.RUNNING) if orders.halt else []
@@ -262,19 +269,23 @@ class ConnectionController:
             halt=halt,
         )
 
-    def _timers_are_due(self, *, halting: bool) -> bool:
+    def _may_send_timers(self) -> bool:
         run, pod = self._run, self._pod
         if pod.lease.kept_until is not None:
             return False
         # While this disk can't take results the lease is left to run out, so that the pod parks with them.
-        if run.disk_full or (run.write_errors and self._sent_share is not None):
+        if run.disk_full:
             return False
         # Only the planner ends a pod at the end of its share. Without the planner, the watchdog must.
         if run.planning_failed_at is not None:
             return False
-        if not (pod.account.settings.capabilities.stops_itself and self._is_fresh()):
+        return pod.account.settings.capabilities.stops_itself and self._is_fresh()
+
+    def _timers_are_due(self, *, halting: bool) -> bool:
+        write_error_may_last = self._run.write_errors and self._sent_share is not None
+        if write_error_may_last or not self._may_send_timers():
             return False
-        return halting or self._now() >= self._renew_at or pod.lease.share != self._sent_share
+        return halting or self._now() >= self._renew_at or self._pod.lease.share != self._sent_share
 
     def _timers(self, less: float = 0) -> Timers:
         pod, now, margin = self._pod, self._now(), self._pod.lease.margin
@@ -283,6 +294,6 @@ class ConnectionController:
         left = seconds_bought(dollars, pod.ledger.rate)
         # A draining pod stays up until just after the moment at which the daemon would give up on it.
         least = min(grace(margin), left - FORCE_MARGINS * margin / 2) if draining else 0
-        share = max(least, self_stop_in(left, margin, pod.boot_seconds))
+        stop_in = max(least, self_stop_in(left, margin, pod.boot_seconds))
         park = max(least, park_in(left, margin, pod.boot_seconds, pod.offer))
-        return Timers(pod.pool.spec.lease, share, park)
+        return Timers(pod.pool.spec.lease, stop_in, park)

@@ -80,7 +80,11 @@ class PodController:
             # The call may have been sent, so it must not be repeated.
             self._note_unclear_create(Unclear(report_error(self._fleet, "renting a pod", error, [self._run.id])))
         else:
-            apply(events.Created(pod, listed))
+            if self._run.awake_all_along(pod.row.created_at):
+                apply(events.Created(pod, listed))
+            else:
+                # The reply may be hours old, and the pod long gone.
+                self._note_unclear_create(Unclear("this machine slept during the call"))
 
     def _note_unclear_create(self, error: Unclear) -> None:
         self._pod.account.watch(self._runtime.now() + LATE_POD_SECONDS)
@@ -134,13 +138,14 @@ class PodController:
         if pod.row.fault == Fault.BOOT and not self._asked_for_boot_log:
             self._asked_for_boot_log = True
             await self._save_boot_log(pod_id)
+        asked_at = self._runtime.now()
         try:
             was_known = await pod.account.provider.release(pod_id)
         except ProviderError as error:
-            apply(events.TerminateAnswered(pod, error))
+            apply(events.TerminateAnswered(pod, error, asked_at))
             pause = self._between_terminates.next()
         else:
-            apply(events.TerminateAnswered(pod, was_known))
+            apply(events.TerminateAnswered(pod, was_known, asked_at))
             pause = _TERMINATE_AGAIN_SECONDS
         if not pod.vanished:
             await self._pause(pause)

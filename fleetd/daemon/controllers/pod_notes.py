@@ -6,9 +6,9 @@ from fleetd.daemon.state import events
 from fleetd.daemon.state.apply import apply
 from fleetd.daemon.state.pod import LivePod
 from fleetd.shared.link import Note
+from fleetd.shared.text import mask
 
 _MOST_WARNINGS = 10  # for one link; each cell may change another file
-_WAITING = ("waits for port ", "waits for socket ", "waits for its input ")
 _WARNINGS = {
     "restored": "a cell changed or deleted the shipped {subject}; later cells see the original. Write to $FLEETD_OUT",
     "changed": (
@@ -39,6 +39,7 @@ class PodNotes:
     def __init__(self, pod: LivePod) -> None:
         self._pod = pod
         self._told: set[Note] = set()
+        self._waiting = ""  # the pod's reason to wait in its last report
 
     def tell(self, notes: Sequence[Note]) -> None:
         pod = self._pod
@@ -47,5 +48,8 @@ class PodNotes:
                 self._told.add(note)
                 apply(events.WarnedOnce(pod.run, _WARNINGS[note.kind].format(subject=_subject(note))))
         waiting = next(filter(None, map(_reason_to_wait, notes)), "")
-        if waiting != (pod.note or "") and (waiting or (pod.note or "").startswith(_WAITING)):
+        was_waiting, self._waiting = self._waiting, waiting
+        shown = pod.note or ""
+        # Another task's note is replaced by a reason to wait, but is not cleared.
+        if waiting != shown and (waiting or shown == mask(was_waiting, pod.run.credentials.hidden)):
             apply(events.NoteChanged(pod, waiting))

@@ -39,7 +39,7 @@ class Poller:
     async def _poll(
         self,
         due_at: Callable[[LivePod, float], float],
-        ask: Callable[[LivePod], Awaitable[None]],
+        ask: Callable[[LivePod], Awaitable[object]],
         check_every: float | None = None,
     ) -> None:
         """The pod that has been due the longest goes first."""
@@ -89,14 +89,16 @@ async def _read_boot_log(pod: LivePod) -> None:
     await anyio.sleep(pod.account.provider.call_interval)
 
 
-async def send_stop_time(pod: LivePod) -> None:
+async def send_stop_time(pod: LivePod, less: float = 0) -> bool:
+    """For the pod's share, or for one that is `less` dollars smaller. False if the call fails."""
     now = pod.run.runtime.now()
-    if (seconds := stop_times.wanted_in(pod, now)) is None or not pod.row.provider_id:
-        return
+    if (seconds := stop_times.wanted_in(pod, now, less)) is None or not pod.row.provider_id:
+        return True
     try:
         await pod.account.provider.set_stop_time(pod.row.provider_id, now + seconds)
     except ProviderError as error:
         log.info("stop time not set", pod=pod.name, why=str(error))
         apply(events.StopTimeNotSet(pod, error))
-    else:
-        apply(events.StopTimeSet(pod, now + seconds))
+        return False
+    apply(events.StopTimeSet(pod, now + seconds))
+    return True

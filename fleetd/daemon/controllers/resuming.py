@@ -43,14 +43,14 @@ class Resumer:
             self._checked_guess, self._checked_at = guess.start, self._now()
             await check_bill(pod)
             return 0
-        if not pod.account.healthy:
+        if not self._listing_is_current():
             return _CHECK_AGAIN_SECONDS
         if reason := self._reason_to_wait():
             apply(events.StartPostponed(pod, reason))
             return _CHECK_AGAIN_SECONDS
         # Its old stop time has most likely passed, and would stop it again.
         await send_stop_time(pod)
-        if pod.parked and not pod.vanished:
+        if pod.parked and not pod.vanished and self._listing_is_current():
             await self._start()
         if not (parked := pod.parked) or pod.vanished:
             return 0
@@ -58,6 +58,10 @@ class Resumer:
         if parked.refused_for < lease:
             pause = min(pause, max(_CHECK_AGAIN_SECONDS, lease - parked.refused_for))
         return max(pause, parked.starting_until - self._now())
+
+    def _listing_is_current(self) -> bool:
+        """After a sleep, a listing must first show whether the last start is over, or the whole sleep is charged."""
+        return self._run.hears(self._pod.account) and not self._run.has_slept(self._now())
 
     def _reason_to_wait(self) -> str | None:
         pod, now = self._pod, self._now()

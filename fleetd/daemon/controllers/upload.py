@@ -21,7 +21,7 @@ _LEAST_BYTES = 2**23  # a smaller upload takes little more than the link's round
 
 class Upload:
     def __init__(self, pod: LivePod) -> None:
-        self._pod, self._now = pod, pod.run.runtime.now
+        self._pod, self._now = pod, anyio.current_time  # a clock that stops while this machine sleeps
         self._began = self._logged_at = self._now()
         self._noted_at: float | None = None
 
@@ -64,11 +64,11 @@ class InputProgress:
     """Tells how far one input has come. Only the time in which the pod has nothing to run counts as its setup."""
 
     def __init__(self, pod: LivePod, sent: Input, has_other_work: Callable[[], bool]) -> None:
-        self._pod, self._input, self._has_other_work, self._now = pod, sent, has_other_work, pod.run.runtime.now
-        self._began = self._logged_at = self._noted_at = self._now()
+        self._pod, self._input, self._has_other_work = pod, sent, has_other_work
+        self._now = anyio.current_time  # a clock that stops while this machine sleeps
+        self._began = self._logged_at = self._noted_at = self.moved_at = self._now()
         self._first: int | None = None  # the bytes that the pod had already
         self._latest, self._waited = 0, 0.0
-        self.moved_at = anyio.current_time()  # by a clock that stops while this machine sleeps
         self.is_whole = False
         self._show(f"uploading {sent.path}")
 
@@ -81,7 +81,7 @@ class InputProgress:
     def note(self, sent: int) -> None:
         now, path, size = self._now(), self._input.path, self._input.size
         self._first, self._latest = sent if self._first is None else self._first, sent
-        self.moved_at = anyio.current_time()
+        self.moved_at = now
         if sent == size:
             self._show(f"checking the upload of {path}")
         elif now - self._noted_at >= _NOTE_SECONDS:

@@ -152,9 +152,14 @@ class FilesSent(PodEvent):
 
 @dataclass
 class ShareCut(PodEvent):
-    """The pod's timers now fit this smaller share."""
+    """The pod's timers and its stop time now fit this smaller share."""
 
     share: float
+    stop_in: float | None  # by those timers, if it has any
+
+
+class CutGivenUp(PodEvent):
+    """The pod keeps its share, because its provider did not confirm an earlier stop time."""
 
 
 @dataclass
@@ -379,6 +384,7 @@ class BootLogSaved(PodEvent):
 @dataclass
 class TerminateAnswered(PodEvent):
     answer: bool | ProviderError  # True if the provider knew the pod
+    asked_at: float
 
 
 class FoundGone(PodEvent):

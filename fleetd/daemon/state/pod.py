@@ -170,7 +170,7 @@ class LivePod(LeasedPod):
     note: str | None = None  # what holds it up, for display only
     in_state: float = 0  # seconds in its state, without the time in which a fault could have been ours
 
-    cut_to: float | None = None  # the seconds that its share is to pay for, until it has answered to such timers
+    cut_to: float | None = None  # the seconds that its share is being cut to; None once the cut is confirmed
 
     # What its provider says.
     order: Order | None = None  # until the create call has returned
@@ -305,7 +305,7 @@ class LivePod(LeasedPod):
 
     @property
     def restarts_unwatched(self) -> bool:
-        """It is being started from parking, and since we last heard of it we could not watch it at its provider.
+        """Whether the pod is being started from parking, and no listing has shown it since we last heard of it.
 
         That time must not use up the reserve while its cost is a guess, which only the pod's own answer can correct.
         """

@@ -1,6 +1,7 @@
 """The budget is split again after an update, since the pods that are up hold nearly all of it, or if the planner asks.
 
-A share is cut only once its pod has answered to the shorter timers. The planner then hands out what is free.
+A share is cut only once its pod has answered to the shorter timers, and its provider has taken the earlier stop time.
+The planner then hands out what is free.
 """
 
 from fleetd.billing.reserve import DRAIN_MARGINS
@@ -8,7 +9,8 @@ from fleetd.daemon.state.pod import LivePod
 from fleetd.daemon.state.run import LiveRun
 from fleetd.shared.states import LEAVING
 
-_WORKING_MARGINS = 4 * DRAIN_MARGINS  # room for pods that may never come must not get this one drained
+# The least that a cut share pays for, so that a working pod is not drained to fund pods that may never be rented.
+_WORKING_MARGINS = 4 * DRAIN_MARGINS
 
 
 def _paying(run: LiveRun) -> list[LivePod]:

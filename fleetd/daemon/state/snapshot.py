@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import median
 
 from fleetd.billing.reserve import DRAIN_MARGINS
+from fleetd.daemon.state import stop_times
 from fleetd.daemon.state.market import PATIENCE_SECONDS
 from fleetd.daemon.state.pod import LiveAttempt, LivePod
 from fleetd.daemon.state.pool import LivePool
@@ -77,6 +78,7 @@ def pod_view(pod: LivePod, now: float) -> PodView:
         view.downloaded = list(queue.groups_with(pod.pool.id, pod.downloaded))
         view.downloading = _by_group_number(pod.run, pod.pool, {key: now - at for key, at in pod.downloading.items()})
     view.awaits_boot_log, view.is_being_cut = pod.awaits_boot_log, pod.cut_to is not None
+    view.stop_time_must_wait = stop_times.must_wait(pod, now)
     view.refused_for, view.replaced = (parked.refused_for, parked.replaced) if (parked := pod.parked) else (0, False)
     if pod.ends_at < math.inf:
         view.time_left = working_time(pod.offer, pod.ends_at - now)

@@ -11,10 +11,10 @@ from fleetd.shared.states import LINKED, PodState
 _LONGEST_SECONDS = 366 * 86400  # so that any budget gives a date
 
 
-def _allowance(pod: LivePod, now: float) -> stop_time.Allowance:
+def _allowance(pod: LivePod, now: float, less: float = 0) -> stop_time.Allowance:
     fetching = pod.state in (PodState.DRAINING, PodState.PARKED)
     dollars = pod.left_for_fetching(now) if fetching else pod.left_for_work(now)
-    seconds = seconds_bought(dollars, pod.restart_rate if pod.parked else pod.ledger.rate)
+    seconds = seconds_bought(dollars - less, pod.restart_rate if pod.parked else pod.ledger.rate)
     has_answered, is_linked = pod.row.nonce is not None, pod.link is not None
     kept_for = pod.lease.kept_until - now if pod.kept and pod.lease.kept_until else None
     return stop_time.Allowance(pod.offer, pod.lease.share, seconds, pod.lease.margin, has_answered, is_linked, kept_for)
@@ -27,11 +27,15 @@ def _lag(pod: LivePod) -> float | None:
     return pod.account.provider.stop_time_lag
 
 
-def wanted_in(pod: LivePod, now: float) -> float | None:
-    """Seconds from now, if the pod should have a stop time."""
+def wanted_in(pod: LivePod, now: float, less: float = 0) -> float | None:
+    """Seconds from now, if the pod should have a stop time. `less` is the dollars by which its share is being cut."""
     if (lag := _lag(pod)) is None:
         return None
-    return min(_LONGEST_SECONDS, stop_time.stop_in(_allowance(pod, now), lag))
+    return min(_LONGEST_SECONDS, stop_time.stop_in(_allowance(pod, now, less), lag))
+
+
+def must_wait(pod: LivePod, now: float) -> bool:
+    return _lag(pod) is not None and (now < pod.stop_time.retry_at or not pod.account.healthy)
 
 
 def due_at(pod: LivePod, now: float) -> float:

@@ -42,7 +42,7 @@ def recall(attempt: LiveAttempt) -> None:
 def close(attempt: LiveAttempt, state: AttemptState) -> None:
     pod, run, row = attempt.pod, attempt.pod.run, attempt.row
     if row.state == AttemptState.RUNNING:
-        slots.share_time(pod, {attempt: pod.heard_at})
+        slots.split_time(pod, {attempt: pod.heard_at})
     if row.state == AttemptState.FETCHED:
         del run.unverified[attempt.step]
     else:

@@ -32,7 +32,7 @@ def _was_watched(pod: LivePod, now: float) -> bool:
 def _may_hold_files(pod: LivePod) -> bool:
     """A pod that can't park outstays its lease while it has a cell's files, even files that we no longer need."""
     if pod.is_listed(Status.TAKEN):
-        return True  # its lease would have terminated it, so that did not happen
+        return True  # an idle pod would have terminated itself, so this one still had files
     return pod.state == PodState.DRAINING and not pod.is_listed(Status.STOPPED)
 
 
@@ -127,7 +127,7 @@ def _with_unseen_disk(pod: LivePod, ledger: Ledger, now: float) -> Ledger:
     """A pod that we were terminating may have parked meanwhile, on results that were fetched and not yet deleted."""
     if not (pod.terminating and pod.row.nonce and pod.account.settings.capabilities.parks):
         return ledger
-    # A call that seemed to fail may be what ended it, just now. Otherwise it most likely went long ago.
+    # A terminate call that seemed to fail may have ended the pod just now. Otherwise it most likely ended long ago.
     return ledger.with_disk(pod.offer.disk_price, pod.heard_at, now, is_likely=pod.terminating.failures > 0)
 
 

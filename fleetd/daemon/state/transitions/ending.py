@@ -59,7 +59,8 @@ def _terminate_answered(event: events.TerminateAnswered, now: float) -> None:
         _note_failed_terminate(pod, terminating, event.answer)
     else:
         pod.note = None
-        if event.answer:
+        # After a sleep, the answer does not tell when the bill ended.
+        if event.answer and pod.run.awake_all_along(event.asked_at):
             terminating.confirmed_at = now
         pod.account.wakeup.set()
     lag = 0 if terminating.is_failing else pod.account.provider.termination_lag

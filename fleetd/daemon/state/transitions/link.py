@@ -28,9 +28,12 @@ def _connected(event: events.Connected, now: float) -> None:
     if row.linked_at is None:
         _note_unwatched_start(pod)
     row.nonce, row.linked_at = hello.nonce, row.linked_at or now
-    pod.link, pod.silent, pod.note, pod.cut_to = event.link, 0, None, None
-    ledger = pod.ledger if hello.parked_ago is None else pod.ledger.with_stop_time(now - hello.parked_ago)
-    costs.set_ledger(pod, ledger.settle_guesses())
+    pod.link, pod.silent, pod.note = event.link, 0, None
+    if pod.cut_to is not None:
+        _give_up_cut(pod)
+    if event.is_fresh:
+        ledger = pod.ledger if hello.parked_ago is None else pod.ledger.with_stop_time(now - hello.parked_ago)
+        costs.set_ledger(pod, ledger.settle_guesses())
     _reported(events.Reported(pod, hello.report, event.is_fresh), now)
     for attempt in list(pod.attempts.values()):
         if attempt.row.state != AttemptState.WAITING and attempt.step not in hello.report.markers:
@@ -98,7 +101,7 @@ def _read_markers(pod: LivePod, report: Report, now: float) -> bool:
             ended[attempt] = marker
             if attempt.row.state == AttemptState.RUNNING and marker.cause not in _CUT_SHORT:
                 ends[attempt] = (attempt.row.started_at or now) + _seconds(marker)
-    slots.share_time(pod, ends)
+    slots.split_time(pod, ends)
     for attempt, marker in ended.items():
         _end(attempt, marker)
         if marker.passed and marker.gpu_idle:
@@ -200,7 +203,7 @@ def _setup_ended(event: events.SetupEnded, now: float) -> None:
 
 
 def _note_unwatched_start(pod: LivePod) -> None:
-    """So that later runs don't learn their start times from it."""
+    """Record that nobody watched the pod start, so that later runs leave it out of their start times."""
     record = pod.pool.record
     if not pod.run.awake_all_along(pod.row.created_at) and pod.name not in record.unwatched_starts:
         record.unwatched_starts.append(pod.name)
@@ -222,6 +225,17 @@ def _timers_chosen(event: events.TimersChosen, now: float) -> None:
         row.stops_at = now + event.stop_in
     if row.seen_at and now - row.seen_at > _STALE_SECONDS:
         row.seen_at = now
+
+
+@transition.register
+def _cut_given_up(event: events.CutGivenUp, now: float) -> None:
+    _give_up_cut(event.pod)
+
+
+def _give_up_cut(pod: LivePod) -> None:
+    pod.cut_to = None
+    if not pod.stop_time.is_fixed:
+        pod.stop_time.at = None  # the provider may have taken the earlier time, and its next listing will tell
 
 
 @transition.register

@@ -48,7 +48,9 @@ def _start_answered(event: events.StartAnswered, now: float) -> None:
     pod.account.wakeup.set()
     if not (parked := pod.parked):
         return
-    if error:
+    if not pod.run.awake_all_along(event.requested_at):
+        parked.starting_until = 0  # the pod may have started and parked again, so the next listing is believed
+    elif error:
         parked.starting_until = now + (_LISTING_SECONDS if isinstance(error, Unclear) else 0)
         _note_refusal(pod, parked, str(error), now)
     elif parked.start_accepted:

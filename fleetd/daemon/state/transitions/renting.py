@@ -51,7 +51,7 @@ def add_pod(run: LiveRun, rent: Rent, now: float) -> None:
         public_key=run.runtime.public_key,
         lease=pool.spec.lease,
         boot_timeout=pod.boot_timeout,
-        share=self_stop_in(seconds_bought(rent.share, offer.rate), rent.margin),
+        stop_in=self_stop_in(seconds_bought(rent.share, offer.rate), rent.margin),
         grace=grace(rent.margin),
         avoid=rent.avoid,
         environ=run.credentials.environ if settings.inherits else {},
@@ -59,7 +59,7 @@ def add_pod(run: LiveRun, rent: Rent, now: float) -> None:
         stop_at=None if stop_in is None else now + stop_in,
     )
     if settings.capabilities.stops_itself:
-        row.stops_at = now + pod.order.share
+        row.stops_at = now + pod.order.stop_in
     _warn_if_stop_times_are_refused(pod)
 
 

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 
-from fleetd.billing.sharing import share_evenly
+from fleetd.billing.sharing import split_evenly
 from fleetd.daemon.state.pod import LiveAttempt, LivePod
 from fleetd.shared.link import PREPARATION, Report
 from fleetd.shared.states import AttemptState
 
-_CLOCK_ERROR_SECONDS = (
-    1  # start times are moved to this machine's clock, so cells in a row can seem to overlap a little
-)
+# Start times are moved to this machine's clock, so cells in a row can seem to overlap a little.
+_CLOCK_ERROR_SECONDS = 1
 
 
-def share_time(pod: LivePod, ends: Mapping[LiveAttempt, float]) -> None:
+def split_time(pod: LivePod, ends: Mapping[LiveAttempt, float]) -> None:
     """These running attempts have ended at these times. Share out the pod's time up to the last of them.
 
     Time is shared out once, from `shared_until` on, so no second is charged twice in whatever order news arrives.
@@ -24,7 +23,7 @@ def share_time(pod: LivePod, ends: Mapping[LiveAttempt, float]) -> None:
     running = pod.attempts_in(AttemptState.RUNNING)
     sharers = [each for each in running if each in ends or (each.row.parallel > 1 and not each.preparing)]
     spans = [(max(pod.shared_until, each.row.started_at or until), ends.get(each, until)) for each in sharers]
-    for attempt, seconds in zip(sharers, share_evenly(spans), strict=True):
+    for attempt, seconds in zip(sharers, split_evenly(spans), strict=True):
         attempt.row.pod_seconds = (attempt.row.pod_seconds or 0) + seconds
     pod.shared_until = max(pod.shared_until, until)
 

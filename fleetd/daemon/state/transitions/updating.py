@@ -235,4 +235,8 @@ def _files_sent(event: events.FilesSent, now: float) -> None:
 
 @transition.register
 def _share_cut(event: events.ShareCut, now: float) -> None:
-    event.pod.lease.share, event.pod.cut_to = event.share, None
+    pod = event.pod
+    pod.lease.share, pod.cut_to = event.share, None
+    if event.stop_in is not None and pod.row.stops_at is not None:
+        # If a restart wipes the new timers, the pod idles for one more lease.
+        pod.row.stops_at = min(pod.row.stops_at, now + event.stop_in + pod.idle_limit)
