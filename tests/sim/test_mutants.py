@@ -23,7 +23,7 @@ MUTANTS = {
         1,
         Store.transaction.__wrapped__,
         "if self.has_changes:",
-        "if self.has_changes and not self._session.exec(select(Pod).where(Pod.state == 'requested')).first():",
+        """if self.has_changes and not self._plain_rows("SELECT 1 FROM pod WHERE state = 'requested'"):""",
     ),
     "an unclear create is taken as refused": (2, PodController._create, "except Unclear", "except ()"),
     "one listing without a new pod closes it": (2, listings._missing, "asked_at >= pod.listed_by", "True"),
@@ -47,7 +47,7 @@ MUTANTS = {
         "self._on_pod - pod.attempts.keys()",
         "self._on_pod",
     ),
-    "pods are not told their share": (5, ConnectionController._timers, "lease, share, park)", "lease, 1e6, 1e6)"),
+    "pods are not told their share": (5, ConnectionController._timers, "lease, stop_in, park)", "lease, 1e6, 1e6)"),
     "shares are not held in escrow": (5, Escrow.__init__, "max(pod.share, pod.spent)", "0"),
     "cells that run at once each pay for the whole pod": (7, split_evenly, "previous) / running", "previous)"),
 }
