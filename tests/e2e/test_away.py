@@ -110,7 +110,7 @@ def test_a_busy_pod_stops_at_the_end_of_its_share(user, cloud, restarts):
 @pytest.mark.slow
 def test_a_pod_that_cant_park_holds_its_results_past_its_lease(user, cloud):
     cloud.takes_mounts = False
-    pod = leave_mid_cell(user, cloud, limits={"lease": "1s"})
+    pod = leave_mid_cell(user, cloud)
     lease_ends = int(pod.box.path("/fleetd/timers").read_text().split()[0])
     pod.box.path("/fleetd/data/gate").touch()
     wait_for(lambda: time.time() > lease_ends + 6)

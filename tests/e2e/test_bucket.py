@@ -32,7 +32,7 @@ def s3(server, user, cloud):
 
 @pytest.mark.slow
 def test_with_the_daemon_killed_pods_finish_and_go_and_every_result_is_recovered(user, cloud, s3):
-    pods, limits = {"max": 2, "image": "dash"}, {"lease": "2s"}
+    pods, limits = {"max": 2, "image": "dash"}, {"lease": "3s"}
     paid_grid(user, 4, gated(), pods, limits, bucket=f"s3://{s3.name}/evals", canary=False, verify="true")
     user.submit("--detach")
     wait_for(lambda: len(list(cloud.folder.glob("*/volume/spool/*"))) == 4)
@@ -55,7 +55,7 @@ def test_shards_that_finished_with_the_daemon_killed_are_recovered_and_merged(us
     sample = """echo "{\\"id\\": $n, \\"score\\": $n}" >"$FLEETD_OUT/s.jsonl" """
     run = f'n=$((FLEETD_SHARD + 1)); {gated()}; rm "$FLEETD_OUT"/*; {sample}'
     keys = {"bucket": f"s3://{s3.name}", "canary": False, "shards": 2, "samples": "s.jsonl"}
-    paid_grid(user, 1, run, {"max": 2, "image": "dash"}, {"lease": "2s"}, **keys)
+    paid_grid(user, 1, run, {"max": 2, "image": "dash"}, {"lease": "3s"}, **keys)
     user.submit("--detach")
     wait_for(lambda: len(list(cloud.folder.glob("*/volume/spool/*"))) == 2)
     user.kill_daemon()

@@ -70,7 +70,7 @@ def test_a_vast_pod_parks_and_another_destroys_itself_with_its_own_key(user, clo
         1,
         f'[ "$FROM_THE_IMAGE" ] && [ -z "${{CONTAINER_API_KEY-}}" ]; {GATED}',
         "vast",
-        limits={"budget": 5, "lease": "2s"},
+        limits={"budget": 5, "lease": "3s"},
     )
     user.submit("--detach")
     user.until(lambda status: status["cells"]["running"])
@@ -81,7 +81,7 @@ def test_a_vast_pod_parks_and_another_destroys_itself_with_its_own_key(user, clo
     assert (user.scores(), len(vast.ours), vast.live) == ([2], 1, [])
 
     grid(
-        user, 1, SCORE, "vast", setup="until [ -e /tmp/gate ]; do sleep 0.1; done", limits={"budget": 5, "lease": "2s"}
+        user, 1, SCORE, "vast", setup="until [ -e /tmp/gate ]; do sleep 0.1; done", limits={"budget": 5, "lease": "3s"}
     )
     user.submit("--detach")
     wait_for(lambda: vast.live and vast.live[0].box and any("setup" in each for each in vast.live[0].box.commands()))

@@ -72,7 +72,7 @@ def test_waiting_for_a_gpu_costs_nothing_and_the_next_kind_is_tried(user, modal)
 
 @pytest.mark.slow
 def test_a_sandbox_ends_itself_when_the_daemon_is_away(user, modal):
-    grid(user, 1, SCORE, setup=WAIT, limits={"budget": 5, "lease": "2s"})
+    grid(user, 1, SCORE, setup=WAIT, limits={"budget": 5, "lease": "3s"})
     user.submit("--detach")
     wait_for(lambda: modal.live and modal.live[0].box and any("job/setup" in c for c in modal.live[0].box.commands()))
     user.kill_daemon()

@@ -84,7 +84,7 @@ def test_a_daemon_killed_during_a_launch_adopts_the_cluster(user, sky):
 @pytest.mark.slow
 def test_autodown_spares_a_pod_at_work_and_ends_one_whose_daemon_is_away(user, sky):
     sky.minute = 1
-    grid(user, 1, SCORE, setup=WAIT, limits={"budget": 5, "lease": "2s"})
+    grid(user, 1, SCORE, setup=WAIT, limits={"budget": 5, "lease": "3s"})
     user.submit("--detach")
     user.until(lambda status: status["_seconds"] > 12 and status["pods"]["each"][0]["state"] == "preparing")
     assert user("ssh", sky.ours[0].name, "echo $FROM_THE_JOB").stdout == "yes\n"

@@ -133,7 +133,7 @@ def test_a_preempted_cell_goes_on_from_its_checkpoint(user, cluster):
 
 @pytest.mark.slow
 def test_with_the_daemon_away_an_idle_job_ends_and_its_results_are_fetched_from_the_login_node(user, cluster):
-    grid(user, 1, GATED.replace('"$n" = 1 -o', ""), limits={"lease": "2s"})
+    grid(user, 1, GATED.replace('"$n" = 1 -o', ""), limits={"lease": "3s"})
     user.submit("--detach")
     wait_for(lambda: starts(cluster))
     assert user("ssh", cluster.queue("%j")[0], "echo $SLURM_JOB_ID").stdout == f"{starts(cluster)[0][1]}\n"
