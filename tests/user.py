@@ -23,6 +23,13 @@ _STATUS_POLL_SECONDS = 0.15  # each status takes about 10 ms of CPU from the run
 SCORE = """printf '{"score": %s}' "$((n * 2))" >"$FLEETD_OUT/metrics.json" """
 
 
+def command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []  # a cell's short-lived child
+
+
 class User:
     def __init__(self, folder):
         self.folder, self.project = folder, folder / "project"

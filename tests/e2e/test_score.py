@@ -10,6 +10,7 @@ import pytest
 from tests.e2e import paid
 from tests.e2e.paid import paid_grid, starts
 from tests.terminal import Terminal
+from tests.user import command_of
 from tests.waiting import wait_for
 
 TOP = Path(__file__).parents[2]
@@ -121,7 +122,7 @@ def test_an_edit_during_a_run_scores_every_row_with_the_new_version(user):
 @pytest.mark.slow
 def test_a_scorer_dies_with_the_daemon_and_the_next_daemon_scores_its_result(user):
     def scorers():
-        return [process for process in user.processes() if "judge.sh" in " ".join(process.cmdline())]
+        return [process for process in user.processes() if "judge.sh" in " ".join(command_of(process))]
 
     write_scorer(user, 10, "touch begun; until [ -e gate ]; do sleep 0.1; done")
     user.grid(1, COUNTED, score="sh judge.sh")

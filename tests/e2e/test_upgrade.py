@@ -7,11 +7,10 @@ import subprocess
 import tarfile
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.e2e.paid import paid_grid, starts
-from tests.user import SCORE
+from tests.user import SCORE, command_of
 from tests.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -54,13 +53,6 @@ def next_release(tmp_path):
 
 def use_install(user, folder):
     user.env["PYTHONPATH"] = str(folder)
-
-
-def command_of(process):
-    try:
-        return process.cmdline()
-    except psutil.NoSuchProcess:
-        return []  # a cell's short-lived child
 
 
 def daemon(user):

@@ -22,6 +22,7 @@ from fleetd.shared.link import Staged, step_name
 from fleetd.shared.offers import Address
 from fleetd.shared.states import PodState
 from fleetd.shared.text import exports
+from tests.user import command_of
 from tests.waiting import wait_for
 
 slow = pytest.mark.slow
@@ -126,7 +127,7 @@ def test_an_edit_to_the_cells_script_sends_that_file_and_runs_only_check(runs):
     assert runs.cell("sh eval.sh; echo $MODEL $FLEETD_PORT $FLEETD_SERVER") == f"two\n{before}"
     assert anyio.run(runs.link.hello).handover == runs.handover.id
     assert (runs.pod.folder / "timers").read_text() == "1 2\n3\n"
-    holds = [word for each in runs.pod.processes() for word in each.cmdline() if word.startswith("fleetd-port-")]
+    holds = [word for each in runs.pod.processes() for word in command_of(each) if word.startswith("fleetd-port-")]
     assert [word.split("-")[3] for word in holds] == [before.split()[1]]
 
 
