@@ -5,9 +5,11 @@ import os
 import secrets
 import shutil
 import subprocess
+from contextlib import suppress
 from types import SimpleNamespace
 
 import anyio
+import psutil
 import pytest
 
 from fleetd.daemon.controllers.jobs import make_job
@@ -273,19 +275,23 @@ def test_a_setup_that_failed_is_run_again_and_may_make_its_folder_again(runs):
     assert "clone" in runs.files()
 
 
+def kill_all(pod):
+    for process in pod.processes():
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
 @slow
 @on_dash
 def test_a_halted_pod_keeps_its_setup_and_a_restarted_one_does_not(runs):
     runs.submit(**SERVED)
     runs.pod.send(halt=True)
     assert runs.submit(**SERVED) == ["check", "service"]
-    for process in runs.pod.processes():
-        process.kill()
+    kill_all(runs.pod)
     wait_for(lambda: not runs.pod.report().running)
     assert runs.submit(**SERVED) == EVERYTHING
 
-    for process in runs.pod.processes():
-        process.kill()
+    kill_all(runs.pod)
     wait_for(lambda: not runs.pod.report().running)
     runs.handover = None
     assert runs.send() == EVERYTHING
