@@ -138,6 +138,7 @@ def test_a_parked_pod_that_wont_start_is_waited_for(h):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(480)  # it plays many hours, on a core that other tests share
 def test_a_parked_pod_that_never_starts_is_given_up_only_by_the_budget(h):
     async def script():
         await h.until(lambda: h.cloud.runs)

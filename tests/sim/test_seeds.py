@@ -6,12 +6,12 @@ import pytest
 
 from tests.sim.seeds import play
 
-SEEDS, AT_ONCE = 300, 10
+SEEDS, AT_ONCE = 300, 5
 # Histories of many hours take ten times as long to play, so only the first few are among them.
 CHOSEN = [seed for seed in range(2 * SEEDS) if seed % 16 != 7 or seed < 48]
 
 
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize("first", range(0, SEEDS, AT_ONCE))
 def test_the_promises_hold(first):
     for seed in CHOSEN[first : first + AT_ONCE]:
