@@ -93,3 +93,14 @@ def test_when_no_result_fits_the_run_pauses_before_it_has_paid_for_many(h):
     # The parked disk ends it, by using up the budget.
     h.grid([(100, "oversized")] * 30, max_pods=1, canary=None, budget=1.2)
     h.play(script)
+
+
+def test_a_cell_that_was_overtaken_while_its_checkpoint_was_sent_is_not_blamed_for_the_full_disk(h):
+    async def script():
+        await h.until(lambda: h.cloud.runs)
+        h.cloud.ours[0].dies_at = h.now() + 100
+
+    h.grid([300, 20], max_pods=1, canary=None, retries=0)
+    h.cloud.cells_save, h.cloud.downloads_per_disk = True, 1
+    h.play(script)
+    assert [cell for cell, _, _ in h.cloud.runs] == ["c0", "c1", "c0", "c0"] and h.state == "done"

@@ -104,8 +104,10 @@ def advise_larger_pod(attempt: LiveAttempt, error: str, ran_out: memory.Shortage
 
 
 def is_first_on_its_pod(attempt: LiveAttempt) -> bool:
-    pod = attempt.pod
-    return not pod.lease.adopted_at and all(row.id >= attempt.row.id for row in pod.run.store.begun_attempts(pod))
+    """By both order and time, because a cell that waits for its checkpoint or input is overtaken by later ones."""
+    pod, own = attempt.pod, attempt.row
+    begun = pod.run.store.begun_attempts(pod)
+    return not pod.lease.adopted_at and all(row.id >= own.id and row.started_at >= own.started_at for row in begun)
 
 
 def move_to_fresh_pod(attempt: LiveAttempt, error: str, folder: str) -> None:
