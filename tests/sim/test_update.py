@@ -231,3 +231,15 @@ def test_a_pod_that_turns_up_after_updates_have_forgotten_its_pool_is_terminated
     h.grid([300], max_pods=1)
     h.play(script)
     assert h.state == "done" and "it turned up in a later listing" in h.events
+
+
+def test_a_cell_that_failed_by_itself_before_its_pod_heard_of_the_cancel_is_not_recorded_as_lost(h):
+    async def script():
+        await h.until(lambda: running(h))
+        h.cloud.ours[0].cut_until = h.now() + 40
+        await cancel_some(h, "c0")
+
+    h.grid([(20, "writes nothing"), 10], max_pods=1, canary=None)
+    h.play(script)
+    assert table(h) == {"c0": "cancelled", "c1": "done"}
+    assert h.query("select state from attempt order by id") == [("failed",), ("done",)]

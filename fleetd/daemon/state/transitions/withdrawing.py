@@ -55,10 +55,13 @@ def queue_unless_held(run: LiveRun, keys: Sequence[int]) -> None:
 
 
 def end_stopped(attempt: LiveAttempt, folder: str) -> None:
-    """Its failure is ours, so nothing counts against the cell or the pod. The row leads to its log."""
+    """The cell was withdrawn, so nothing counts against it or the pod. The row leads to its log."""
     if attempt.cell.state != CellState.DONE:
         attempts.note_failure(attempt, folder)
     if attempt.cell.state == CellState.CANCELLED and attempt.cell.error:
         text = f"{attempt.cell.label} was stopped: {attempt.cell.error}"
         tell(attempt.pod.run, "update", text, attempt.pod)
-    attempts.give_back(attempt)
+    if attempt.marker and attempt.marker.cause != "cancel":
+        attempts.close(attempt, AttemptState.FAILED)  # by itself, before it could be stopped
+    else:
+        attempts.give_back(attempt)
