@@ -1,5 +1,7 @@
 """The daemon is killed, asleep or offline, and comes back."""
 
+import math
+
 import anyio
 import pytest
 
@@ -111,3 +113,18 @@ def test_a_pod_that_parks_while_its_terminate_fails_has_its_disk_in_the_ledger(h
     assert ran_once(h) and h.ledger > 8 * h.cloud.storage_rate
     # `play` has checked that the high figure covers the disk. It counts as spend only where it is likely.
     assert (h.spend >= h.ledger) == (ended_by != "someone else")
+
+
+def test_the_budget_holds_after_a_pod_that_never_started_has_gone_unseen(h):
+    def first_never_starts(pod):
+        pod.up_at, pod.dies_at = math.inf, pod.created + 900
+        h.cloud.on_create = lambda _pod: None
+
+    async def script():
+        await h.until(lambda: h.query("select 1 from pod where state = 'booting'"))
+        h.kill(1500)
+
+    h.cloud.on_create, h.cloud.bills = first_never_starts, False
+    h.grid([100] * 25, budget=2, max_pods=1, canary=None)
+    h.play(script)
+    assert h.count("done") and h.spend < h.ledger - 0.3 and h.ledger <= 2

@@ -63,7 +63,7 @@ class LiveRun:
         self.gone: list[LivePod] = []
         self.tallies: dict[str, Tally] = defaultdict(Tally)  # by pod
         self.spent_on_gone = 0.0
-        self.unconfirmed_spend = 0.0  # kept out of the budget, for a pod that may have lived too briefly to be listed
+        self.unconfirmed_spend = 0.0  # kept out of the budget, for a pod that may have billed more than is counted
 
         self.disk_full: DiskFull | None = None  # why results can't be written just now
         self.write_errors = 0  # since a result was last stored

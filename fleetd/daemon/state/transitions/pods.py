@@ -1,5 +1,6 @@
 """A pod's moves from state to state, which several transitions share."""
 
+from fleetd.billing.ledger import BILL_LAG_SECONDS
 from fleetd.daemon.state.pod import LivePod, details_for
 from fleetd.daemon.state.run import LiveRun
 from fleetd.daemon.state.snapshot import as_past
@@ -73,6 +74,10 @@ def count_gone(pod: LivePod, now: float) -> None:
     if row.provider_id is None and not spend:
         # Only the costliest such pod counts. Otherwise an hour of unclear creates would use up the budget.
         run.unconfirmed_spend = max(run.unconfirmed_spend, pod.ledger.cost(now).high)
+    elif row.provider_id and row.nonce is None:
+        # Its spend assumes that it started. If it never did, it had no watchdog, and billed until it went.
+        most = min(pod.ledger.cost(now).high, pod.lease.share, spend + row.rate * BILL_LAG_SECONDS / 3600)
+        run.unconfirmed_spend = max(run.unconfirmed_spend, most - spend)
     if pod.lease.round == run.row.round and (row.fault or pod.lease.streak):
         pool.past.append(as_past(pod))
     if pod.offer.spot and row.provider_id:
