@@ -128,3 +128,21 @@ def test_the_budget_holds_after_a_pod_that_never_started_has_gone_unseen(h):
     h.grid([100] * 25, budget=2, max_pods=1, canary=None)
     h.play(script)
     assert h.count("done") and h.spend < h.ledger - 0.3 and h.ledger <= 2
+
+
+def test_a_pod_that_cannot_park_and_outlasts_a_failed_terminate_is_charged_in_full(h, monkeypatch):
+    async def lose_the_reply(_provider, _pod_id):
+        h.cloud.ours[0].end()
+        raise Unavailable("the cloud did not answer")
+
+    async def script():
+        await h.until(lambda: h.cloud.runs)
+        h.cloud.ours[0].can_park, h.cloud.down_until = False, h.now() + 60
+        await h.until(lambda: "can't be terminated yet" in h.events)
+        monkeypatch.setattr(SimProvider, "release", lose_the_reply)
+        h.kill(3600)
+
+    h.cloud.bills = False
+    h.grid([20])
+    h.play(script)
+    assert ran_once(h) and h.spend >= h.ledger > PRICE

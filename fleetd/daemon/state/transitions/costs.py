@@ -1,9 +1,11 @@
 """Enters what is learned of a pod in its ledger. `billing/` has the arithmetic."""
 
+from dataclasses import replace
+
 from fleetd.billing import unseen
 from fleetd.billing.ledger import STOP_SECONDS, Guess, Ledger
 from fleetd.billing.reserve import SELF_STOP_MARGINS, seconds_bought, self_stop_in
-from fleetd.daemon.state.pod import LivePod
+from fleetd.daemon.state.pod import LivePod, Terminating
 from fleetd.shared.offers import Listed, Status
 from fleetd.shared.states import STARTING, PodState
 
@@ -146,7 +148,18 @@ def _stop_due_at(pod: LivePod) -> float:
     return min(due_at, pod.heard_at + self_stop_in(left, pod.lease.margin, pod.boot_seconds) + STOP_SECONDS)
 
 
+def _guess_while_terminating(pod: LivePod, terminating: Terminating) -> Guess:
+    """A pod that can't park outstays its lease for results that were fetched and not yet deleted."""
+    # A call that seemed to fail since the daemon came back may be what ended it.
+    may_have_just_ended = terminating.failures > 0 and (terminating.asked_at or 0) >= pod.run.awake_since
+    last_seen = replace(_last_seen(pod), has_cells=True) if may_have_just_ended else _last_seen(pod)
+    return Guess(unseen.latest_stop(last_seen) + pod.offer.stop_lag, has_watchdog=False)
+
+
 def _guess(pod: LivePod, now: float, *, is_stopped: bool) -> Guess:
+    had_results = pod.row.nonce and (pod.lease.prepared or pod.lease.failed_at)
+    if pod.terminating and not pod.terminating.confirmed_at and had_results and not is_stopped:
+        return _guess_while_terminating(pod, pod.terminating)
     latest = unseen.latest_stop(_last_seen(pod)) + pod.offer.stop_lag
     if is_stopped and pod.stop_time.at is not None and pod.stop_time.at <= now:
         # Its watchdog may have failed, and left it to the provider's stop time.
