@@ -12,6 +12,14 @@ from tests.sim.cloud import PRICE, SimProvider
 from tests.sim.runs import ran_once
 
 
+def lose_the_terminates_reply(h, monkeypatch):
+    async def release(_provider, _pod_id):
+        h.cloud.ours[0].end()
+        raise Unavailable("the cloud did not answer")
+
+    monkeypatch.setattr(SimProvider, "release", release)
+
+
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize("second", range(0, 70, 3))
 def test_killed_at_any_point_of_a_boot(h, second):
@@ -90,10 +98,6 @@ def test_a_pod_whose_key_cannot_stop_it_is_fetched_and_ended_on_the_return(h):
 
 @pytest.mark.parametrize("ended_by", ["a call whose reply is lost", "someone else"])
 def test_a_pod_that_parks_while_its_terminate_fails_has_its_disk_in_the_ledger(h, monkeypatch, ended_by):
-    async def lose_the_reply(_provider, _pod_id):
-        h.cloud.ours[0].end()
-        raise Unavailable("the cloud did not answer")
-
     async def script():
         await h.until(lambda: h.cloud.runs)
         (pod,) = h.cloud.live
@@ -105,7 +109,7 @@ def test_a_pod_that_parks_while_its_terminate_fails_has_its_disk_in_the_ledger(h
         if ended_by == "someone else":
             pod.end()
         else:
-            monkeypatch.setattr(SimProvider, "release", lose_the_reply)
+            lose_the_terminates_reply(h, monkeypatch)
 
     h.cloud.bills = False
     h.grid([20])
@@ -131,15 +135,11 @@ def test_the_budget_holds_after_a_pod_that_never_started_has_gone_unseen(h):
 
 
 def test_a_pod_that_cannot_park_and_outlasts_a_failed_terminate_is_charged_in_full(h, monkeypatch):
-    async def lose_the_reply(_provider, _pod_id):
-        h.cloud.ours[0].end()
-        raise Unavailable("the cloud did not answer")
-
     async def script():
         await h.until(lambda: h.cloud.runs)
         h.cloud.ours[0].can_park, h.cloud.down_until = False, h.now() + 60
         await h.until(lambda: "can't be terminated yet" in h.events)
-        monkeypatch.setattr(SimProvider, "release", lose_the_reply)
+        lose_the_terminates_reply(h, monkeypatch)
         h.kill(3600)
 
     h.cloud.bills = False

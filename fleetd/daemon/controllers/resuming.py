@@ -61,7 +61,8 @@ class Resumer:
 
     def _listing_is_current(self) -> bool:
         """After a sleep, a listing must first show whether the last start is over, or the whole sleep is charged."""
-        return self._run.hears(self._pod.account) and not self._run.has_slept(self._now())
+        account = self._pod.account
+        return account.healthy and self._run.awake_all_along(account.asked_at)
 
     def _reason_to_wait(self) -> str | None:
         pod, now = self._pod, self._now()

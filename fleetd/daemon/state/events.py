@@ -152,7 +152,7 @@ class FilesSent(PodEvent):
 
 @dataclass
 class ShareCut(PodEvent):
-    """The pod's timers and its stop time now fit this smaller share."""
+    """The pod's timers now fit this smaller share."""
 
     share: float
     stop_in: float | None  # by those timers, if it has any

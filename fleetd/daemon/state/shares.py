@@ -1,7 +1,7 @@
 """The budget is split again after an update, since the pods that are up hold nearly all of it, or if the planner asks.
 
-A share is cut only once its pod has answered to the shorter timers, and its provider has taken the earlier stop time.
-The planner then hands out what is free.
+A share is cut only once its pod has answered to the shorter timers. A cut that the planner asks for also waits for the
+provider to take the earlier stop time; one after an update does not. The planner then hands out what is free.
 """
 
 from fleetd.billing.reserve import DRAIN_MARGINS

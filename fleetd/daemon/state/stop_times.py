@@ -35,6 +35,7 @@ def wanted_in(pod: LivePod, now: float, less: float = 0) -> float | None:
 
 
 def must_wait(pod: LivePod, now: float) -> bool:
+    """Whether the pod's stop time can't be moved just now, because calls to its provider are failing."""
     return _lag(pod) is not None and (now < pod.stop_time.retry_at or not pod.account.healthy)
 
 

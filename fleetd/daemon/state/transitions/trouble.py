@@ -104,7 +104,7 @@ def advise_larger_pod(attempt: LiveAttempt, error: str, ran_out: memory.Shortage
 
 
 def is_first_on_its_pod(attempt: LiveAttempt) -> bool:
-    """By both order and time, because a cell that waits for its checkpoint or input is overtaken by later ones."""
+    """First to be assigned and first to start. A cell that waits for its checkpoint or input can be overtaken."""
     pod, own = attempt.pod, attempt.row
     begun = pod.run.store.begun_attempts(pod)
     return not pod.lease.adopted_at and all(row.id >= own.id and row.started_at >= own.started_at for row in begun)
