@@ -29,8 +29,10 @@ _STEP = r"setup|check|[0-9]{10}"
 _NUMBER = r"([0-9]{1,15})"
 _REPORT_HEADER = re.compile(rf"^report {_NUMBER} ([01])$", re.MULTILINE | re.ASCII)
 _CAUSE = "exit|timeout|stall|halt|cancel|restart|download|prepare|service|outage"
+# A pod whose disk is full keeps an earlier release's scripts, which print "marker STEP MARKER".
 _MARKER = re.compile(
-    rf"^marker ({_STEP}) (?:back|{_NUMBER} (?:{_NUMBER}|-)(?: {_NUMBER} {_NUMBER} ({_CAUSE}) (\w+)([ \w=]*))?)$",
+    rf"^(?:markers/|marker )({_STEP})[: ]"
+    rf"(?:back|{_NUMBER} (?:{_NUMBER}|-)(?: {_NUMBER} {_NUMBER} ({_CAUSE}) (\w+)([ \w=]*))?)$",
     re.MULTILINE | re.ASCII,
 )
 _DISK_FULL = re.compile(r" disk=(work|results|ahead)\b")
@@ -70,7 +72,7 @@ def parse_report(text: str) -> Report:
 def _parse_markers(text: str) -> tuple[dict[str, Marker], frozenset[str]]:
     """The steps that have begun, and the attempts that were withdrawn. scripts/spool.sh describes a marker."""
     markers, taken_back = {}, set()
-    for step, began, prepare_time, ended, code, cause, gpu, words in _MARKER.findall(text):
+    for step, began, prepare_time, ended, code, cause, gpu, words in sorted(_MARKER.findall(text)):
         prepared_in = int(prepare_time or 0) / 100
         if not began:
             taken_back.add(step)

@@ -137,7 +137,7 @@ def test_orders_get_through_while_a_cell_keeps_the_disk_full(pod, how):
     deadlines = (pod.folder / "timers").read_text().split()
     assert len(deadlines) == 3 and all(int(deadline) > time.time() + 400 for deadline in deadlines)
     with subprocess.Popen(pod.command("watch"), stdout=subprocess.PIPE, text=True, env=pod.env) as watcher:
-        assert any(line.startswith(f"marker {running}") for line in watcher.stdout)
+        assert any(line.startswith(f"markers/{running}:") for line in watcher.stdout)
         watcher.terminate()
     assert pod.send(halt=True).markers[running].cause == "halt"
 

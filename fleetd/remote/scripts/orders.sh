@@ -34,15 +34,18 @@ forget() (
     exec rm -rf $paths 2>/dev/null
 )
 
+is_taken_back() { read -r claimant <"$data/claims/$1" && [ "$claimant" = back ]; }
+
 # take_back STEP...: withdraws those attempts that have not started.
 take_back() {
     for step; do
-        if claim "$step" back || grep -qs back "$data/claims/$step"; then
-            publish_marker "$step" back || defer "$step"
+        if claim "$step" back || is_taken_back "$step"; then
+            overwrite "$data/markers/$step" back || defer "$step"
         elif ! is_claimed "$step"; then
             defer "$step"
         fi
     done 2>/dev/null
+    notify_watchers
     # The runner may be keeping slots free for one of them.
     wake_readers "$root/wake" "$caches/wake"
 }

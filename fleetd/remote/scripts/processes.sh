@@ -15,6 +15,8 @@ is_alive() {
         kill -0 "$1" 2>/dev/null
         return
     fi
+    # A zombie has no program. This is quicker than `read`, but can't see into another user's process.
+    if [ -e "/proc/$1/exe" ]; then return 0; fi
     { read -r process_stat <"/proc/$1/stat"; } 2>/dev/null || return 1
     case $process_stat in *") Z "*) return 1 ;; esac
 }

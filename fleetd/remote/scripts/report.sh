@@ -6,17 +6,28 @@
 print_report() {
     read_clock
     if runner_is_running; then echo "report $now 1"; else echo "report $now 0"; fi
-    for marker in "$data"/markers/*; do
-        read_marker "$marker" || continue
-        echo "marker ${marker##*/} $began${prepare_time:+ $prepare_time}${outcome:+ $outcome}"
-        if [ -f "$data/attempts/${marker##*/}.note" ]; then print_notes "$data/attempts/${marker##*/}.note"; fi
-    done
+    # A report that lacks a marker must not be completed.
+    print_markers || exit 1
+    print_notes
     print_caches
     if [ "${1-}" = heartbeat ]; then print_heartbeat; fi
     echo end
 }
 
-print_notes() { while read -r note; do printf 'note %s\n' "$note"; done 2>/dev/null <"$1"; }
+# Prints "markers/STEP:MARKER" for each. A pod may have hundreds, and the shell's `read` takes one byte at a time.
+print_markers() {
+    (cd "$data" && exec grep -rs . markers)
+    # 1 and 2 mean that there are none, or that one has just been deleted.
+    [ $? -le 2 ]
+}
+
+print_notes() {
+    for notes in "$data"/attempts/*.note; do
+        step=${notes##*/}
+        [ -s "$data/markers/${step%.note}" ] || continue
+        while read -r note; do printf 'note %s\n' "$note"; done 2>/dev/null <"$notes"
+    done
+}
 
 print_heartbeat() {
     echo beat
@@ -48,6 +59,13 @@ request_heartbeats() {
     echo quit
 }
 
+# Waits for a request, and sets $request. One report answers all that are waiting, so a burst of changes costs little.
+read_requests() {
+    read -r request <&3
+    echo last >&3
+    while read -r next_request <&3 && [ "$next_request" != last ]; do request=${next_request:-$request}; done
+}
+
 # Prints a report whenever a marker changes, and a heartbeat in between.
 stream_reports() {
     # Earlier watchers are dropped: a watcher whose link is dead stops reading, and must not block the runner.
@@ -60,5 +78,5 @@ stream_reports() {
     exec 3<>"$root/news.$$"
     request_heartbeats >&3 2>/dev/null &
     request=
-    while [ "$request" != quit ] && print_report "$request"; do read -r request <&3; done
+    while [ "$request" != quit ] && print_report "$request"; do read_requests; done
 }
