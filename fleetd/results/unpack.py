@@ -21,7 +21,7 @@ from fleetd.shared.text import MASK, secret_forms
 LOG = "log.txt"
 OUT = "out"
 RESERVE_BYTES = 64 * 2**20  # left free, so that the database can still be written
-_CHUNK_BYTES = 2**18  # tarfile copies a chunk several times, which is quicker while it fits the CPU's cache
+_CHUNK_BYTES = 2**18  # a chunk is copied, hashed and written, which is quicker while it fits the CPU's cache
 _MAX_UNHASHED_CHUNKS = 16
 _WRITE_BYTES = 2**17  # larger writes take large pages of cache, which are slow to get on a virtual machine
 _BLOCK_BYTES = 4096
@@ -56,7 +56,7 @@ def unpack(staging: Path, steps: Sequence[str], secrets: Sequence[str], stream: 
         for step in steps:
             (staging / step / OUT).mkdir(parents=True)
             (staging / step / LOG).touch()
-        return _Unpacker(staging, steps, secrets).read(stream)
+        return _Unpacker(staging, steps, secrets, stream).read()
     except (tarfile.TarError, EOFError, ValueError, RecursionError) as error:
         raise BadCopy(f"the archive is damaged: {error}") from error
     except OSError as error:
@@ -101,10 +101,17 @@ class _LimitedStream:
         while self._position < position and self.read(min(_CHUNK_BYTES, position - self._position)):
             pass
 
+    def chunks(self, start: int, size: int) -> Iterator[bytes]:
+        self.seek(start)
+        while (left := start + size - self._position) > 0:
+            if not (chunk := self.read(min(_CHUNK_BYTES, left))):
+                raise tarfile.ReadError("unexpected end of data")
+            yield chunk
+
 
 class _Unpacker:
-    def __init__(self, staging: Path, steps: Sequence[str], secrets: Sequence[str]) -> None:
-        self._staging = staging
+    def __init__(self, staging: Path, steps: Sequence[str], secrets: Sequence[str], stream: IO[bytes]) -> None:
+        self._staging, self._stream = staging, _LimitedStream(stream)
         self._copies = {step: Copy(staging / step) for step in steps}
         self._secrets = [form.encode() for form in secret_forms(secrets)]
         self._written: dict[str, tuple[str, int]] = {}  # name in the archive to path and size
@@ -112,8 +119,8 @@ class _Unpacker:
         self._total_bytes = self._checked_until = 0
         self._folders: set[str] = set()
 
-    def read(self, stream: IO[bytes]) -> dict[str, Copy]:
-        limited = _LimitedStream(stream)
+    def read(self) -> dict[str, Copy]:
+        limited = self._stream
         with ExitStack() as opened:
             # Opening an archive reads its first header.
             with limited.reading_header():
@@ -158,7 +165,7 @@ class _Unpacker:
         self._check_room(size)
         digest = hashlib.sha256()
         hashed = _hashed_in_thread if size > _MAX_UNHASHED_CHUNKS * _CHUNK_BYTES else _hashed
-        chunks = hashed(_contents(tar, member, source), digest)
+        chunks = hashed(self._contents(tar, member, source), digest)
         if is_output:
             _create(path, 0o666 | member.mode & 0o100, chunks)
         elif inner == [LOG]:
@@ -174,6 +181,14 @@ class _Unpacker:
         if is_output:
             self._written[member.name] = path, size
             copy.files["/".join(inner[1:])] = size, sha256
+
+    def _contents(self, tar: tarfile.TarFile, member: tarfile.TarInfo, source: str | None) -> Iterator[bytes]:
+        if source or member.issparse():
+            with Path(source).open("rb") if source else cast(IO[bytes], tar.extractfile(member)) as file:
+                yield from iter(partial(file.read, _CHUNK_BYTES), b"")
+        else:
+            # `extractfile` would copy each chunk twice more, and takes longer to open a small file than to read it.
+            yield from self._stream.chunks(member.offset_data, member.size)
 
     def _make_folder(self, folder: str) -> None:
         if folder not in self._folders:
@@ -198,13 +213,6 @@ def _create(path: str, mode: int, chunks: Iterable[bytes]) -> None:
                 left = left[os.write(file, left[:_WRITE_BYTES]) :]
     finally:
         os.close(file)
-
-
-def _contents(tar: tarfile.TarFile, member: tarfile.TarInfo, source: str | None) -> Iterator[bytes]:
-    with Path(source).open("rb") if source else cast(IO[bytes], tar.extractfile(member)) as file:
-        # A read allocates all that it asks for, so ask for no more than a small file holds.
-        wanted = _CHUNK_BYTES if source else min(_CHUNK_BYTES, max(1, member.size))
-        yield from iter(partial(file.read, wanted), b"")
 
 
 def _stays_inside(target: str, depth: int) -> bool:
