@@ -149,7 +149,8 @@ class CellQueries(Connection):
         """In the order of the grid, with JSON left as text. Each page is its own query, so the caller may await.
 
         `as_shown` gives the values that users see. `shards` adds the rows of shards. `with_result` takes only the
-        cells that are done, or whose shards all are.
+        cells that are done, or whose shards all are. With that or `state`, a page may be empty, so that the caller can
+        pause in a long stretch of other cells.
         """
         selected = map(shown, columns) if as_shown else columns
         only = HAS_RESULT if with_result else "1" if shards else "shard IS NULL"
@@ -162,6 +163,8 @@ class CellQueries(Connection):
         for start in range(first, last + 1, size) if first is not None else ():
             if rows := self._plain_rows(query, start, start + size, run_id, state and state.value, removed):
                 yield dict(zip(columns, zip(*rows, strict=True), strict=True))
+            elif (state or with_result) and start + size <= last:
+                yield dict.fromkeys(columns, ())
 
     def cell_keys(self, run_id: str) -> list[int]:
         """In the order of the grid."""

@@ -107,10 +107,13 @@ class RunController:
 
     async def _keep_planning(self, tasks: TaskGroup) -> Finish:
         run = self._run
-        while not (finish := self._step(tasks)):
-            await anyio.sleep(_REST_SECONDS_A_POD * len(run.pods))
+        while True:
+            began = anyio.current_time()
+            if finish := self._step(tasks):
+                return finish
+            # After a long round, requests get as much time, since each takes several turns of the loop.
+            await anyio.sleep(max(_REST_SECONDS_A_POD * len(run.pods), anyio.current_time() - began))
             await run.wakeup.wait(self._tick_seconds())
-        return finish
 
     def _tick_seconds(self) -> float:
         run, (least, most) = self._run, _TICK_SECONDS

@@ -133,7 +133,7 @@ class Fleet:
         if queue is None:
             await cell_edits.write_all(self.store, row)
             queue = await intake.load_queue(self.runtime, self.store, row)
-        keys = self.store.cell_keys(row.id)
+        keys = (await intake.read_columns(self.store, row.id, ["key"]))["key"]
         run = LiveRun(self.runtime, self.store, row, folder, credentials, accounts, keys, queue)
         run.may_verify = not self.passive
         take_staged_bundle(self.runtime.home, row.id, run.revision.version)
