@@ -10,7 +10,13 @@ from fleetd.shared.states import AttemptState, CellState, Fault, NoticeKind, Pod
 from fleetd.shared.text import describe
 
 
-class Run(SQLModel, table=True):
+class _Table(SQLModel):
+    # SQLModel sets each field twice, through SQLAlchemy and then through pydantic, which validates nothing in a table.
+    # That took a tenth of the daemon's time on short cells. Only SQLAlchemy needs to see a change.
+    __setattr__ = object.__setattr__
+
+
+class Run(_Table, table=True):
     id: str = Field(primary_key=True)
     number: int = Field(unique=True)  # the order of submission, whatever the clock did
     name: str
@@ -30,7 +36,7 @@ class Run(SQLModel, table=True):
     revision: dict[str, Any] | None = Field(default=None, sa_type=JSON)  # its `Revision`, once it was updated
 
 
-class Cell(SQLModel, table=True):
+class Cell(_Table, table=True):
     """A cell, or one shard of a cell. Only shards of a sharded cell are queued, and only its own row is shown."""
 
     __table_args__ = (
@@ -74,7 +80,7 @@ class Cell(SQLModel, table=True):
         return describe(self.params) + ("" if self.shard is None else f" (shard {self.shard})")
 
 
-class Pod(SQLModel, table=True):
+class Pod(_Table, table=True):
     """A pod belongs to the home. `Lease` has its part in a run, and `BillingInterval` its cost."""
 
     name: str = Field(primary_key=True)
@@ -98,7 +104,7 @@ class Pod(SQLModel, table=True):
     gone_at: float | None = None
 
 
-class Lease(SQLModel, table=True):
+class Lease(_Table, table=True):
     """A pod's work for one run."""
 
     id: int = Field(default=None, primary_key=True)
@@ -124,7 +130,7 @@ class Lease(SQLModel, table=True):
     ended_at: float | None = None  # if a later run adopted the pod
 
 
-class BillingInterval(SQLModel, table=True):
+class BillingInterval(_Table, table=True):
     """One `Interval` of billing/ledger.py, with the run that pays for it."""
 
     __tablename__ = "billing_interval"
@@ -143,7 +149,7 @@ class BillingInterval(SQLModel, table=True):
     noticed_at: float | None
 
 
-class Attempt(SQLModel, table=True):
+class Attempt(_Table, table=True):
     __table_args__ = (Index("ix_attempt_pod_state", "pod", "state"),)
 
     id: int = Field(default=None, primary_key=True)
@@ -159,7 +165,7 @@ class Attempt(SQLModel, table=True):
     pod_seconds: float | None = None  # its part of the pod's time, if `parallel` is over 1; otherwise see `seconds`
 
 
-class Event(SQLModel, table=True):
+class Event(_Table, table=True):
     id: int = Field(default=None, primary_key=True)
     run_id: str = Field(foreign_key="run.id", index=True)
     at: float
@@ -168,7 +174,7 @@ class Event(SQLModel, table=True):
     text: str
 
 
-class Sample(SQLModel, table=True):
+class Sample(_Table, table=True):
     """A run's spend and forecast at one moment. `eta` is the seconds left."""
 
     id: int = Field(default=None, primary_key=True)
@@ -181,7 +187,7 @@ class Sample(SQLModel, table=True):
     projected: float | None = None
 
 
-class Notice(SQLModel, table=True):
+class Notice(_Table, table=True):
     """Committed with what it tells of, so that a crash can't lose it."""
 
     id: int = Field(default=None, primary_key=True)
