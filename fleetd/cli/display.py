@@ -5,7 +5,9 @@ import time
 
 from fleetd.cli.terminal import Json, columns
 from fleetd.shared.log_excerpt import failure_summary
-from fleetd.shared.text import count, dollars, duration
+from fleetd.shared.text import count, dollars, duration, printable
+
+_KINDS_WITH_LABEL = ("booting", "draining", "parked", "terminating", "warning")
 
 
 def short_name(pod: str) -> str:
@@ -118,3 +120,9 @@ def status_text(status: Json) -> str:
     if status["cells"]["failed"]:
         lines += [f"  {failure_summary(failure)}" for failure in status["_failures"]]
     return "\n".join([*lines, *kept_elsewhere(status)])
+
+
+def event_line(event: Json) -> str:
+    pod = f"pod {short_name(event['pod'])}: " if event["pod"] and event["kind"] != "canary" else ""
+    label = f"{event['kind']}: " if event["kind"] in _KINDS_WITH_LABEL else ""
+    return printable(indented(f"{pod}{label}{event['text']}"))

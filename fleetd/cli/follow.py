@@ -4,19 +4,16 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
-from rich.console import Console
-from rich.live import Live
-from rich.text import Text
-
-from fleetd.cli import display, hints, screen
+from fleetd.cli import display, hints
 from fleetd.cli.client import Client
 from fleetd.cli.errors import DaemonError, NewerDaemon
 from fleetd.cli.notes import say_notes
 from fleetd.cli.result_table import result_table
 from fleetd.cli.terminal import Json, ask, interactive, say, show
 from fleetd.protocol.runs import Cancel, Follow, GetPage, GetResults, GetStatus, RunUpdate
-from fleetd.shared.text import count, describe, dollars, duration, printable
+from fleetd.shared.text import count, describe, dollars, duration
 
 _MIN_LINE_SECONDS = 2  # between two progress lines
 _MAX_LINE_SECONDS = 60  # a line is printed this often even if no cell has changed state
@@ -24,14 +21,12 @@ _SUMMARY_ROWS = 60
 _SUMMARY_FAILURES = 5
 _SUGGEST_IMAGE_SECONDS = 1  # of setup for each pod
 _INTERRUPTED = 130  # the usual exit code after Ctrl-C
-_STYLES = {"failure": "red", "warning": "yellow", "waiting": "yellow", "retry": "yellow", "canary": "green"}
-_KINDS_WITH_LABEL = ("booting", "draining", "parked", "terminating", "warning")
 
 
-def event_line(event: Json) -> str:
-    pod = f"pod {display.short_name(event['pod'])}: " if event["pod"] and event["kind"] != "canary" else ""
-    label = f"{event['kind']}: " if event["kind"] in _KINDS_WITH_LABEL else ""
-    return printable(display.indented(f"{pod}{label}{event['text']}"))
+class _Reporter(Protocol):
+    def event(self, event: Json) -> None: ...
+
+    def update(self, status: Json) -> None: ...
 
 
 class _PlainLines:
@@ -40,7 +35,7 @@ class _PlainLines:
         self._printed_at = 0.0
 
     def event(self, event: Json) -> None:
-        say(f"{time.strftime('%H:%M:%S', time.localtime(event['at']))} {event_line(event)}")
+        say(f"{time.strftime('%H:%M:%S', time.localtime(event['at']))} {display.event_line(event)}")
 
     def update(self, status: Json) -> None:
         interval = _MAX_LINE_SECONDS if status["cells"] == self._cells else _MIN_LINE_SECONDS
@@ -49,25 +44,17 @@ class _PlainLines:
             say(f"{time.strftime('%H:%M:%S')} {display.progress(status)}")
 
 
-class _LiveScreen:
-    def __init__(self, live: Live) -> None:
-        self._live = live
-
-    def event(self, event: Json) -> None:
-        self._live.console.print(Text(event_line(event), _STYLES.get(event["kind"], "dim")))
-
-    def update(self, status: Json) -> None:
-        self._live.update(screen.render(status, *self._live.console.size), refresh=True)
-
-
 @contextmanager
-def _reporter() -> Iterator[_PlainLines | _LiveScreen]:
-    console = Console(stderr=True, highlight=False)
-    if not sys.stderr.isatty() or console.is_dumb_terminal:
-        yield _PlainLines()
-        return
-    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
-        yield _LiveScreen(live)
+def _reporter() -> Iterator[_Reporter]:
+    if sys.stderr.isatty():
+        # Not at the top: a script that needs no display need not wait for it to load.
+        from fleetd.cli.screen import LiveScreen
+
+        if (screen := LiveScreen()).is_supported:
+            with screen.live:
+                yield screen
+            return
+    yield _PlainLines()
 
 
 class Follower:

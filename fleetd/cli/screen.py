@@ -3,7 +3,8 @@
 import textwrap
 import time
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -15,6 +16,7 @@ from fleetd.shared.text import count, dollars, duration, printable
 
 _MAX_BAR_WIDTH = 60
 _FAILURES_SHOWN = 3
+_EVENT_STYLES = {"failure": "red", "warning": "yellow", "waiting": "yellow", "retry": "yellow", "canary": "green"}
 _POD_STYLES = {"working": "green", "parked": "yellow", "draining": "yellow", "terminating": "yellow"}
 
 
@@ -106,3 +108,18 @@ def render(status: Json, width: int, height: int) -> RenderableType:
         free_rows = max(2, height - len(top) - len(failures) - 3)
         pods = [Text(), *_pods(status, free_rows, width)]
     return Group(*top, *pods, *failures)
+
+
+class LiveScreen:
+    """Prints a run's events, and keeps its status below them for as long as `live` is entered."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self.is_supported = not self._console.is_dumb_terminal
+        self.live = Live(console=self._console, auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def event(self, event: Json) -> None:
+        self._console.print(Text(display.event_line(event), _EVENT_STYLES.get(event["kind"], "dim")))
+
+    def update(self, status: Json) -> None:
+        self.live.update(render(status, *self._console.size), refresh=True)
