@@ -134,11 +134,11 @@ class Outage:
                 pod.extend(now, deadline)
         return failures
 
-    def excuse_setup(self, error: str, rented_at: float, now: float, history: History) -> bool:
-        """Whether a failed `setup` is put down to an outage. If so, renting backs off."""
+    def excuse_setup(self, error: str, began_at: float, now: float, history: History) -> bool:
+        """Whether a failed `setup` is put down to an outage. If so, the next try backs off."""
         if not symptoms.names_a_server(error):
             return False
-        if (deadline := self._deadline(_SETUP, rented_at, now, is_likely=history.has_worked)) is None:
+        if (deadline := self._deadline(_SETUP, began_at, now, is_likely=history.has_worked)) is None:
             return False
         self._cells.setdefault(_SETUP, _Wait(now)).extend(now, deadline)
         return True
@@ -203,6 +203,9 @@ class Outage:
 
     def is_paused(self, pod: str, now: float) -> bool:
         return pod in self._pods and now < self._pods[pod].until
+
+    def holds_up_setup(self, now: float) -> bool:
+        return _SETUP in self._cells and now < self._cells[_SETUP].until
 
     def is_the_hosts_own(self, pod: str, now: float) -> bool:
         """The pod has been failing for the whole limit, in which others have passed."""

@@ -59,6 +59,16 @@ def test_a_local_pod_is_kept_after_a_failed_setup(user):
 
 
 @pytest.mark.slow
+def test_a_setup_that_meets_an_outage_runs_again_on_the_first_pod(user):
+    rate_limited_twice = "echo try >>~/tries; [ $(wc -l <~/tries) -gt 2 ] || { echo 'HTTP Error 429' >&2; exit 1; }"
+    user.grid(2, pods={"max": 1}, setup=rate_limited_twice)
+    said = user.submit("--keep", "10m").stderr
+    assert said.count("booting") == 1 and "passing outage" in said
+    assert user.scores() == [2, 4]
+    assert (user.folder / "user/tries").read_text().split() == ["try"] * 3
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "gpu"), [("vast", "A40"), ("lambda", None), ("modal", "L4"), ("skypilot", "L4")])
 def test_a_pod_is_adopted_on_each_cloud(user, clouds, kind, gpu):
     cloud = clouds(kind)

@@ -66,7 +66,7 @@ class Cloud:
         self.fetched_models = []  # the pod and the model of each download
         self.ended_in_download = []  # the pod of each attempt that failed or was stopped before its cell began
         self.on_create = lambda pod: None
-        self.setup = Outcome(10)
+        self.setup, self.setups = Outcome(10), 0
         # A download site that every cell and every `setup` needs.
         self.site_down_until, self.site_error = 0.0, b"HTTPError: 429 Client Error: Too Many Requests\n"
         self.downloads_per_disk = math.inf
@@ -123,6 +123,7 @@ class Cloud:
         return pod
 
     def run_setup(self, pod):
+        self.setups += 1
         if pod.clock < self.site_down_until:
             self.met.add("an outage")
             return Outcome(1, code=1, log=self.site_error)

@@ -225,14 +225,6 @@ def _features(history):
     return (*(name for name, did in happened.items() if did), *sorted(history.cloud.met))
 
 
-def _kept_a_canary_that_met_an_outage(history, grid):
-    """With `--keep`, no second pod may be rented after the first has failed its `setup`, whatever the cause."""
-    run_id = history.run_id(grid)
-    failed = history.query("select 1 from event where run_id = ? and text like 'its setup exited%429%'", run_id)
-    has_passed = history.query("select 1 from lease where run_id = ? and passed", run_id)
-    return history.specs[grid].keep and failed and not has_passed
-
-
 def _check_progress(history, mishaps):
     """Keeping every promise by doing nothing does not count. A bug excuses only the run that it is in."""
     faults, bug = history.faults, history.bug
@@ -252,7 +244,6 @@ def _check_progress(history, mishaps):
         stopped = bug and bug.grid == grid and bug.place in ("link", "folder")
         # An outage that outlasts fleetd's limit may fail cells.
         stopped = stopped or any(mishap == "site down for long" for _, mishap, _ in mishaps)
-        stopped = stopped or _kept_a_canary_that_met_an_outage(history, grid)
         require(not easy or cancelled or stopped or state == "done", f"a grid that could finish ended as {state}")
     # Only the provider's bill, which may be missing or late, can tell what a pod cost that nobody could see.
     listed = history.query("select name, nonce from pod where provider_id is not null")

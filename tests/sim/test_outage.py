@@ -95,6 +95,19 @@ def test_an_outage_during_the_first_setup_costs_no_run(h):
     assert h.state == "done" and h.events.count("its setup exited") > 2
 
 
+@pytest.mark.parametrize(("outage_seconds", "state"), [(30, "done"), (math.inf, "failed")])
+def test_with_keep_the_first_pod_tries_its_setup_again_and_no_second_is_rented(h, outage_seconds, state):
+    def on_create(pod):
+        h.cloud.site_down_until = pod.up_at + outage_seconds
+
+    h.grid([10] * 2, max_pods=1, keep=60)
+    h.cloud.on_create = on_create
+    h.play()
+    assert h.state == state and len(h.cloud.ours) == 1
+    assert "passing outage" in h.events and "its time is up" in h.events
+    assert 2 < h.cloud.setups < 10
+
+
 def test_cells_that_fail_among_passes_use_up_their_retries_as_usual(h):
     h.grid([(40 - n, "fails" if n % 2 else "good") for n in range(20)], max_pods=1)
     h.play()

@@ -56,6 +56,7 @@ class ConnectionController:
         self._deferred: set[str] = set()  # the pod's disk had no room for the latest order about these
         self._on_pod: set[str] = set()
         self._halted = False
+        self._awaits_another_setup = False  # its `setup` met an outage, and the next link runs it again
         self._sent_share: float | None = None
         self._sent_end_time: float | None = None
         self._renew_at = self._forget_at = self._resend_at = 0.0
@@ -116,6 +117,10 @@ class ConnectionController:
             return
         if not report.running:
             raise CommandFailed("its runner died")
+        if self._awaits_another_setup:
+            if not pod.pool.outage.holds_up_setup(self._now()):
+                apply(events.Disconnected(pod))
+            return
         if pod.state == PodState.PREPARING:
             await self._check_setup(report)
             return
@@ -140,6 +145,7 @@ class ConnectionController:
         failed = next((step for step, marker in ended.items() if not marker.passed), None)
         if not failed and len(ended) < len(PREPARATION):
             return
+        began_at = self._now() - max(report.now - marker.began for marker in ended.values())
         logs = {step: await self._read_log(step) for step in ended if getattr(spec.recipe, step)}
         if text := "".join(f"--- {step}\n{log}" for step, log in logs.items()):
             await run.runtime.offload(partial(run.folder.add_to_pod_log, pod.name, text))
@@ -149,7 +155,8 @@ class ConnectionController:
         if failed:
             why = describe_failure(ended[failed], spec, spec.setup_timeout)
             failure = f"its {failed} {why}\n{quote_step_log(logs.get(failed, ''), ended[failed])}".strip()
-        apply(events.SetupEnded(pod, seconds, failure))
+        apply(events.SetupEnded(pod, began_at, seconds, failure))
+        self._awaits_another_setup = pod.lease.handover is not None
 
     async def _read_log(self, step: str) -> str:
         end = await self._link.read_log(step, -_LOG_BYTES)

@@ -323,6 +323,7 @@ class HostChecked(PodEvent):
 
 @dataclass
 class SetupEnded(PodEvent):
+    began_at: float
     seconds: float
     failure: str | None
 

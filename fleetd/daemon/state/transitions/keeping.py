@@ -108,6 +108,13 @@ def set_up_again(pod: LeasedPod, handover: Handover) -> None:
         pod.lease.prepared = []
 
 
+def repeat_setup(pod: LivePod) -> None:
+    """A handover to the pod's own run makes it run the `setup` that has failed again."""
+    run, runs_again = pod.run, {"setup": "it met an outage"}
+    handover = Handover(id=run.runtime.serial(), from_run=run.id, runs_again=runs_again, was_set_up=False)
+    pod.lease.handover = handover.model_dump()
+
+
 @transition.register
 def _handed_over(event: events.HandedOver, now: float) -> None:
     """One commit starts the new run and gives it the pod. The earlier run pays up to now, and the new one from now."""

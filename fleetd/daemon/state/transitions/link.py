@@ -185,6 +185,10 @@ def _setup_ended(event: events.SetupEnded, now: float) -> None:
     pod.lease.setup_seconds += event.seconds
     was_handed_over, pod.lease.handover = pod.lease.handover is not None, None
     if event.failure:
+        may_try_again = _must_wait_out_outage_itself(pod) and not pod.attempts
+        if may_try_again and trouble.excuse_setup(pod, event.failure, event.began_at, now):
+            keeping.repeat_setup(pod)
+            return
         pod.lease.failed_at = now
         keeping.keep_or_retire(pod, Blame(event.failure, _fault_for_setup(pod, event.failure, now)))
         return
@@ -210,8 +214,13 @@ def _note_unwatched_start(pod: LivePod) -> None:
         pod.pool.save()
 
 
+def _must_wait_out_outage_itself(pod: LivePod) -> bool:
+    """Otherwise a new pod takes its place, which `--keep` does not allow before a cell has passed."""
+    return pod.run.keeps_its_canary and pod.is_typical
+
+
 def _fault_for_setup(pod: LivePod, error: str, now: float) -> Fault | None:
-    if not (pod.run.keeps_its_canary and pod.is_typical) and trouble.excuse_setup(pod, error, now):
+    if not _must_wait_out_outage_itself(pod) and trouble.excuse_setup(pod, error, pod.began_at, now):
         return None
     would_fail_anywhere = pod.offer.paid and not pod.pool.boots and symptoms.names_the_command(error)
     return Fault.COMMAND if would_fail_anywhere else Fault.SETUP
