@@ -134,11 +134,11 @@ class Outage:
                 pod.extend(now, deadline)
         return failures
 
-    def excuse_setup(self, error: str, began_at: float, now: float, history: History) -> bool:
+    def excuse_setup(self, error: str, tried_at: float, now: float, history: History) -> bool:
         """Whether a failed `setup` is put down to an outage. If so, the next try backs off."""
         if not symptoms.names_a_server(error):
             return False
-        if (deadline := self._deadline(_SETUP, began_at, now, is_likely=history.has_worked)) is None:
+        if (deadline := self._deadline(_SETUP, tried_at, now, is_likely=history.has_worked)) is None:
             return False
         self._cells.setdefault(_SETUP, _Wait(now)).extend(now, deadline)
         return True

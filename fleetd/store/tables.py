@@ -12,7 +12,7 @@ from fleetd.shared.text import describe
 
 class _Table(SQLModel):
     # SQLModel sets each field twice, through SQLAlchemy and then through pydantic, which validates nothing in a table.
-    # That took a tenth of the daemon's time on short cells. Only SQLAlchemy needs to see a change.
+    # That is slow, and only SQLAlchemy needs to see a change. So it is left to mypy to catch a misspelt field.
     __setattr__ = object.__setattr__
 
 

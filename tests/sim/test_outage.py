@@ -6,6 +6,7 @@ import anyio
 import pytest
 
 from fleetd.planner.outage import LIMIT_SECONDS, SHORT_LIMIT_SECONDS
+from tests.sim.pod import Outcome
 from tests.sim.runs import runs_of
 
 
@@ -106,6 +107,15 @@ def test_with_keep_the_first_pod_tries_its_setup_again_and_no_second_is_rented(h
     assert h.state == state and len(h.cloud.ours) == 1
     assert "passing outage" in h.events and "its time is up" in h.events
     assert 2 < h.cloud.setups < 10
+
+
+@pytest.mark.slow
+def test_with_keep_a_slow_setup_that_meets_an_outage_is_tried_twice_and_its_pod_is_kept(h):
+    h.grid([10] * 2, max_pods=1, keep=60, setup_timeout=1600, silence_timeout=60)
+    h.cloud.setup = Outcome(1595, code=1, log=h.cloud.site_error)
+    h.play()
+    assert (h.state, len(h.cloud.ours), h.cloud.setups) == ("failed", 1, 2)
+    assert "its time is up" in h.events
 
 
 def test_cells_that_fail_among_passes_use_up_their_retries_as_usual(h):

@@ -145,7 +145,7 @@ class ConnectionController:
         failed = next((step for step, marker in ended.items() if not marker.passed), None)
         if not failed and len(ended) < len(PREPARATION):
             return
-        began_at = self._now() - max(report.now - marker.began for marker in ended.values())
+        ended_at = self._now() - report.now + max(marker.ended or 0 for marker in ended.values())
         logs = {step: await self._read_log(step) for step in ended if getattr(spec.recipe, step)}
         if text := "".join(f"--- {step}\n{log}" for step, log in logs.items()):
             await run.runtime.offload(partial(run.folder.add_to_pod_log, pod.name, text))
@@ -155,7 +155,7 @@ class ConnectionController:
         if failed:
             why = describe_failure(ended[failed], spec, spec.setup_timeout)
             failure = f"its {failed} {why}\n{quote_step_log(logs.get(failed, ''), ended[failed])}".strip()
-        apply(events.SetupEnded(pod, began_at, seconds, failure))
+        apply(events.SetupEnded(pod, ended_at, seconds, failure))
         self._awaits_another_setup = pod.lease.handover is not None
 
     async def _read_log(self, step: str) -> str:

@@ -33,6 +33,7 @@ T = TypeVar("T")
 
 _TICK_SECONDS = (0.25, 5.0)  # between plans when nothing happens: the least, and the most
 _LARGE_FLEET = 400  # pods; from here on ticks are half as frequent
+_LONG_ROUND_SECONDS = 0.1  # a longer one means that the process was frozen
 _REST_SECONDS_A_POD = 0.001  # news is gathered for a moment, so that planning takes a small part of the time
 _END_TIME_POLL_SECONDS = 0.02
 _REPEAT_SECONDS = 1800  # before the same reason for waiting is logged again
@@ -112,7 +113,8 @@ class RunController:
             if finish := self._step(tasks):
                 return finish
             # After a long round, requests get as much time, since each takes several turns of the loop.
-            await anyio.sleep(max(_REST_SECONDS_A_POD * len(run.pods), anyio.current_time() - began))
+            took = min(_LONG_ROUND_SECONDS, anyio.current_time() - began)
+            await anyio.sleep(max(_REST_SECONDS_A_POD * len(run.pods), took))
             await run.wakeup.wait(self._tick_seconds())
 
     def _tick_seconds(self) -> float:

@@ -323,7 +323,7 @@ class HostChecked(PodEvent):
 
 @dataclass
 class SetupEnded(PodEvent):
-    began_at: float
+    ended_at: float  # long ago, if the daemon was away
     seconds: float
     failure: str | None
 

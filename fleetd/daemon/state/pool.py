@@ -25,7 +25,7 @@ class PoolRecord(BaseModel):
     halted: dict[int, str] = {}  # why a group's cells are given up, by group key
     given_up: str | None = None  # why no more of its pods are rented, while other pools go on
     outage: Record | None = None
-    unwatched_starts: list[str] = []  # pods whose start times include time that the daemon was away
+    unwatched_starts: list[str] = []  # pods whose start times include an outage, or time that the daemon was away
     gpu_samples: int = 0  # readings of paid GPUs' use while cells ran
     gpu_use_total: float = 0  # their sum, each from 0 to 1
 

@@ -138,7 +138,7 @@ clear_for_second_try() {
     [ -f "$root/job/again.$1" ] && [ -s "$root/made.$1" ] && [ ! -f "$step_folder.cause" ] || return 1
     rm -f "$root/job/again.$1" "$step_folder.pid"
     tail -n 20 "$log" | grep -qiE 'already exists|File exists' || return 1
-    add_to_log "removing what $1 made in the working folder for the earlier run, and trying again"
+    add_to_log "removing what $1 made in the working folder the last time, and trying again"
     if [ "$1" = setup ]; then
         forget_groups
         forget_caches

@@ -109,10 +109,14 @@ def set_up_again(pod: LeasedPod, handover: Handover) -> None:
 
 
 def repeat_setup(pod: LivePod) -> None:
-    """A handover to the pod's own run makes it run the `setup` that has failed again."""
+    """Run the failed `setup` again, through a handover to the pod's own run."""
     run, runs_again = pod.run, {"setup": "it met an outage"}
     handover = Handover(id=run.runtime.serial(), from_run=run.id, runs_again=runs_again, was_set_up=False)
-    pod.lease.handover = handover.model_dump()
+    pod.lease.handover, pod.in_state = handover.model_dump(), 0
+    # Later runs must not learn their start times from it.
+    if pod.name not in pod.pool.record.unwatched_starts:
+        pod.pool.record.unwatched_starts.append(pod.name)
+        pod.pool.save()
 
 
 @transition.register

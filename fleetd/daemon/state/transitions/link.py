@@ -186,7 +186,7 @@ def _setup_ended(event: events.SetupEnded, now: float) -> None:
     was_handed_over, pod.lease.handover = pod.lease.handover is not None, None
     if event.failure:
         may_try_again = _must_wait_out_outage_itself(pod) and not pod.attempts
-        if may_try_again and trouble.excuse_setup(pod, event.failure, event.began_at, now):
+        if may_try_again and trouble.excuse_setup(pod, event.failure, event.ended_at, now):
             keeping.repeat_setup(pod)
             return
         pod.lease.failed_at = now
@@ -215,7 +215,7 @@ def _note_unwatched_start(pod: LivePod) -> None:
 
 
 def _must_wait_out_outage_itself(pod: LivePod) -> bool:
-    """Otherwise a new pod takes its place, which `--keep` does not allow before a cell has passed."""
+    """With `--keep`, the first pod is not replaced until a cell has passed."""
     return pod.run.keeps_its_canary and pod.is_typical
 
 

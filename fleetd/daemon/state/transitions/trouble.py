@@ -69,12 +69,12 @@ def excuse_for_outage(attempt: LiveAttempt, error: str, folder: str, now: float)
     return True
 
 
-def excuse_setup(pod: LivePod, error: str, began_at: float, now: float) -> bool:
+def excuse_setup(pod: LivePod, error: str, tried_at: float, now: float) -> bool:
     outage = pod.pool.outage
     was_on = outage.is_on(now)
-    if not outage.excuse_setup(error, began_at, now, _history(pod)):
+    if not outage.excuse_setup(error, tried_at, now, _history(pod)):
         return False
-    _announce_outage(pod, "on a new pod,", error, was_on=was_on)
+    _announce_outage(pod, "on one pod,", error, was_on=was_on)
     return True
 
 
