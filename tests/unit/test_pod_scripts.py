@@ -46,6 +46,35 @@ def test_a_users_variables_may_have_the_names_of_the_runners(pod):
     assert (pod.folder / f"data/attempts/{step}/out/seen").read_text().split() == [*["mine"] * len(names), "kept", "7"]
 
 
+def test_a_report_has_every_marker_even_if_grep_fails(pod):
+    install(pod.shell, pod.folder)
+    pod.start()
+    passed, failed = pod.stage("true"), pod.stage("exit 3")
+    pod.ended(failed)
+    whole = pod.report().markers
+    assert (whole[passed].code, whole[failed].code) == (0, 3)
+    (broken := pod.folder / "broken").mkdir()
+    (broken / "grep").write_text('#!/bin/sh\necho >"$0.ran"; exit 2\n')
+    (broken / "grep").chmod(0o755)
+    (pod.folder / "image.env").write_text(f"PATH={broken}:$PATH\n")
+    assert pod.report().markers == whole
+    # Busybox's shell runs its own grep.
+    assert (broken / "grep.ran").exists() or "busybox" in str(pod.shell)
+
+
+def test_a_burst_of_changes_is_not_answered_with_a_report_for_each(pod):
+    install(pod.shell, pod.folder)
+    pod.start()
+    pod.ended("check")
+    with subprocess.Popen(pod.command("watch"), stdout=subprocess.PIPE, text=True, env=pod.env) as watcher:
+        assert "end\n" in watcher.stdout
+        (pipe,) = pod.folder.glob("news.*")
+        pipe.write_text("\n" * 200 + "quit\n")
+        watcher.wait()
+        pod.release()
+        assert list(watcher.stdout).count("end\n") < 10
+
+
 def install_first_release(folder):
     for name in ("common.sh", "steps.sh", "monitor.sh", "bucket.sh", "runner.sh"):
         show = ["git", "-C", Path(__file__).parent, "show", f"{FIRST_RELEASE}:fleetd/remote/{name}"]

@@ -6,19 +6,24 @@
 print_report() {
     read_clock
     if runner_is_running; then echo "report $now 1"; else echo "report $now 0"; fi
-    # A report that lacks a marker must not be completed.
-    print_markers || exit 1
+    print_markers
     print_notes
     print_caches
     if [ "${1-}" = heartbeat ]; then print_heartbeat; fi
     echo end
 }
 
-# Prints "markers/STEP:MARKER" for each. A pod may have hundreds, and the shell's `read` takes one byte at a time.
+# A pod may have hundreds, and `read` takes one byte at a time. But the daemon takes a missing marker for a lost
+# attempt, so if grep fails, as it may when memory is short, the shell reads them itself.
 print_markers() {
-    (cd "$data" && exec grep -rs . markers)
-    # 1 and 2 mean that there are none, or that one has just been deleted.
-    [ $? -le 2 ]
+    if marker_lines=$(cd "$data" && unset GREP_OPTIONS && exec grep -rs . markers); then
+        printf '%s\n' "$marker_lines"
+        return
+    fi
+    for marker in "$data"/markers/*; do
+        read_marker "$marker" || continue
+        echo "markers/${marker##*/}:$began${prepare_time:+ $prepare_time}${outcome:+ $outcome}"
+    done
 }
 
 print_notes() {
@@ -62,7 +67,8 @@ request_heartbeats() {
 # Waits for a request, and sets $request. One report answers all that are waiting, so a burst of changes costs little.
 read_requests() {
     read -r request <&3
-    echo last >&3
+    # In the background, because the pipe may be full.
+    echo last >&3 &
     while read -r next_request <&3 && [ "$next_request" != last ]; do request=${next_request:-$request}; done
 }
 
