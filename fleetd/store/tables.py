@@ -11,9 +11,12 @@ from fleetd.shared.text import describe
 
 
 class _Table(SQLModel):
-    # SQLModel sets each field twice, through SQLAlchemy and then through pydantic, which validates nothing in a table.
-    # That is slow, and only SQLAlchemy needs to see a change. So it is left to mypy to catch a misspelt field.
-    __setattr__ = object.__setattr__
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Only SQLAlchemy needs to see a field change. SQLModel also passes it through pydantic, which is slow."""
+        if name in self.__pydantic_fields__:
+            object.__setattr__(self, name, value)
+        else:
+            super().__setattr__(name, value)
 
 
 class Run(_Table, table=True):
