@@ -104,7 +104,8 @@ def test_a_runner_of_the_first_release_is_taken_over_in_the_middle_of_a_cell(pod
         try:
             assert any(line.startswith(f"progress {under_way}") for line in watcher.stdout)
             (pod.folder / "work/gate1").touch()
-            assert any(line.startswith(f"markers/{halted}:") for line in watcher.stdout)
+            marker = f"markers/{halted}:" if has_room else f"marker {halted} "
+            assert any(line.startswith(marker) for line in watcher.stdout)
         finally:
             watcher.terminate()
     wait_for(lambda: starts.read_text().split() == ["1", "2", "4"])
