@@ -94,6 +94,8 @@ async def _fetch(address, home, into):
     async with Dialer(home).dial(address) as link, anyio.create_task_group() as tasks:
         for _ in range(3):
             await link.hello()
+        # Just before the clock starts, as for rsync: a virtual machine is slow to get back memory that has lain idle.
+        shutil.rmtree(into, ignore_errors=True)
         began, memory = time.monotonic(), [psutil.Process().memory_info().rss]
 
         async def watch_memory():
@@ -134,7 +136,6 @@ def fetch():
                 theirs.append(
                     timed(subprocess.run, ["rsync", "-r", "-e", ssh, f"root@127.0.0.1:{out}", copy], check=True)
                 )
-                shutil.rmtree(copy)
         seconds, rsync = median(each for each, _ in ours), median(theirs)
         yield (
             f"{name}, {2000 * delay:.0f} ms round trip: {seconds:.2f} s, rsync {rsync:.2f} s: "
