@@ -7,8 +7,10 @@ from typing import NamedTuple
 
 import anyio
 
+from fleetd.cli.client import Client
 from fleetd.cli.terminal import Json, say
 from fleetd.daemon.runtime import open_provider
+from fleetd.protocol.submissions import AskHosts
 from fleetd.shared.errors import ProviderError, Unavailable, UserError
 from fleetd.shared.home import Home
 from fleetd.shared.offers import Offer
@@ -60,6 +62,14 @@ def fetch_catalogue(
 ) -> Catalogue:
     """A provider's error is raised as a UserError, whose `__cause__` is the original."""
     return anyio.run(_fetch, home, settings, key, needs, retry)
+
+
+def fetch_through_daemon(client: Client, settings: ProviderSettings, needs: Needs) -> Catalogue:
+    """As `fetch_catalogue`, for the user's own hosts."""
+    found = client.call(AskHosts(settings, needs))
+    if found["error"]:
+        raise UserError(f"{found['error']}. Nothing was rented.") from Unavailable(found["error"])
+    return Catalogue([Offer(**offer) for offer in found["offers"]], found["notes"], cautions=found["cautions"])
 
 
 class NoOffers(NamedTuple):

@@ -13,14 +13,16 @@ from tempfile import NamedTemporaryFile
 
 import anyio
 
+from fleetd.cli.client import Client
 from fleetd.cli.held_ids import with_ids_of, with_live_recipe
 from fleetd.cli.inputs import Progress, inputs_of, upload_to_bucket, why_inputs_do_not_fit
-from fleetd.cli.offers import Catalogue, explain_no_offers, fetch_catalogue
+from fleetd.cli.offers import Catalogue, explain_no_offers, fetch_catalogue, fetch_through_daemon
 from fleetd.grid.config import load_config
 from fleetd.grid.document import Document
 from fleetd.grid.load import Flags, Grid, gather_credentials, load_grid, scoring_credentials
 from fleetd.grid.providers import has_key, provider_key
 from fleetd.grid.schema import GridFile
+from fleetd.providers.registry import KINDS
 from fleetd.remote.run_bucket import RunBucket
 from fleetd.results.carried import carry
 from fleetd.results.folder import CHECKPOINTS, ResultsFolder
@@ -177,8 +179,11 @@ class Proposal:
         by_id = {cell.id: cell for cell in found}
         self.cells = [by_id.get(cell.id, cell) for cell in self.cells]
 
-    def prepare(self, choices: Choices) -> None:
-        """Finds the results that can be reused, fetches the offers, and sets the largest number of pods."""
+    def prepare(self, choices: Choices, client: Client | None = None) -> None:
+        """Finds the results that can be reused, fetches the offers, and sets the largest number of pods.
+
+        With a `client`, it is the daemon that logs in to the user's own hosts.
+        """
         spec, folder = self.spec, ResultsFolder(Path(self.spec.results))
         self._planned_at = time.time()
         with self._lock(folder) if self._strict else nullcontext(False) as locked:
@@ -198,7 +203,8 @@ class Proposal:
         pool_of, pools = spec.pool_of, spec.pools
         if any(has_key(provider, os.environ) for provider in spec.providers):
             self.offers = {
-                pool: self._find_offers(pools[pool]) for pool in sorted({pool_of[cell.variant] for cell in self.todo})
+                pool: self._find_offers(pools[pool], client)
+                for pool in sorted({pool_of[cell.variant] for cell in self.todo})
             }
         self._set_max_pods()
         self.spec = with_start_times(self.spec, self._home.database)
@@ -276,7 +282,7 @@ class Proposal:
                 ids = {cell.id for cell in self._new_todo()}
                 self._call_bucket(lambda run_bucket: run_bucket.drop_checkpoints(ids))
 
-    def _catalogues(self, spec: RunSpec) -> dict[ProviderSettings, Catalogue]:
+    def _catalogues(self, spec: RunSpec, client: Client | None) -> dict[ProviderSettings, Catalogue]:
         """A provider that is down only adds a note, as long as another answers. A bad key is always an error."""
         catalogues, errors = {}, []
         retry = not spec.other_providers
@@ -285,7 +291,11 @@ class Proposal:
                 continue
             key = provider_key(provider, os.environ)
             try:
-                catalogues[provider] = fetch_catalogue(self._home, provider, key, spec.needs, retry=retry)
+                if client and KINDS[provider.kind].logs_in_for_offers:
+                    with_agent = provider.with_ssh_agent(self.credentials.ssh_agent)
+                    catalogues[provider] = fetch_through_daemon(client, with_agent, spec.needs)
+                else:
+                    catalogues[provider] = fetch_catalogue(self._home, provider, key, spec.needs, retry=retry)
             except UserError as error:
                 if not isinstance(error.__cause__, Unavailable):
                     raise
@@ -311,8 +321,8 @@ class Proposal:
         place = ("overrides",) if overridden else ("pods", key)
         return self.grid.document.error(place, ". ".join(reason.message for reason in reasons))
 
-    def _find_offers(self, spec: RunSpec) -> list[Offer]:
-        catalogues, needs = self._catalogues(spec), spec.needs
+    def _find_offers(self, spec: RunSpec, client: Client | None) -> list[Offer]:
+        catalogues, needs = self._catalogues(spec, client), spec.needs
         offers = [offer for catalogue in catalogues.values() for offer in catalogue.offers]
         offers.sort(key=lambda offer: offer.price)
         # A marketplace lists only what it has now, so a GPU that it usually has is worth waiting for.

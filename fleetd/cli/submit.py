@@ -49,7 +49,7 @@ def start_or_attach(client: Client, document: Document, choices: Choices, approv
     with propose(client.home, document, choices, strict=True) as proposal:
         reply = update_live_run(client, proposal, choices, approve) if choices.update else _attach(client, proposal)
         if not reply:
-            proposal.prepare(choices)
+            proposal.prepare(choices, client)
             say(_plan_text(proposal, kept.find_kept_pods(client, proposal)))
             if proposal.todo and proposal.spec.paid:
                 approve(f"Rent pods, and spend up to {dollars(proposal.spec.budget or 0)}?")

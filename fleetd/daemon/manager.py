@@ -27,6 +27,7 @@ from fleetd.daemon.state.load import CREATE_SECONDS
 from fleetd.daemon.state.pod import LivePod
 from fleetd.daemon.state.run import LiveRun
 from fleetd.planner.queue import Queue
+from fleetd.providers.base import Provider
 from fleetd.results.locked_folder import LockedFolder
 from fleetd.shared.errors import DiskFull, UserError
 from fleetd.shared.files import fsync
@@ -160,10 +161,11 @@ class Manager:
 
     # Accounts and their keys.
 
-    def account(self, settings: ProviderSettings, key: str | None) -> Account:
+    def account(self, settings: ProviderSettings, key: str | None, opened: Provider | None = None) -> Account:
+        """A new account takes over the `opened` client, if there is one."""
         if (settings, key) not in self.accounts:
             report = partial(self._report_provider_bug, settings, key)
-            provider = guarded(self.runtime.provider(settings, key), self.counts[settings.name], report)
+            provider = guarded(opened or self.runtime.provider(settings, key), self.counts[settings.name], report)
             self.accounts[settings, key] = Account(settings, key, provider)
             self._tasks.start_soon(self._keep_account, self.accounts[settings, key])
         self.accounts[settings, key].keep_listed(self._linger_until(settings))

@@ -5,7 +5,7 @@ from typing import TypedDict
 
 from fleetd.protocol.base import Json, Request
 from fleetd.shared.revision import Change
-from fleetd.shared.spec import Credentials, Result, Submission
+from fleetd.shared.spec import Credentials, Needs, ProviderSettings, Result, Submission
 
 
 class Submitted(TypedDict):
@@ -23,6 +23,21 @@ class Attach(Request[Submitted | None]):
     results: str
     digest: str
     credentials: Credentials
+
+
+class OffersFound(TypedDict):
+    offers: list[Json]
+    notes: list[str]
+    cautions: list[str]
+    error: str | None  # why no host could be asked
+
+
+@dataclass(frozen=True)
+class AskHosts(Request[OffersFound]):
+    """Asks the user's own hosts what they offer. A run that is submitted next goes on with the same logins."""
+
+    settings: ProviderSettings
+    needs: Needs
 
 
 @dataclass(frozen=True)

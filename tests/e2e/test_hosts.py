@@ -66,6 +66,20 @@ def test_one_pod_for_each_gpu_and_only_its_own_is_cleaned_up(user, add_host):
 
 
 @pytest.mark.slow
+def test_a_run_goes_on_with_the_login_of_its_submit_and_the_next_submit_logs_in_afresh(user, add_host):
+    use(user, host := add_host())
+    user.grid(1, GATED, pods={"provider": "lab"})
+    user.submit("--detach")
+    user.until(lambda status: status["cells"]["running"])
+    # One is the provider's, and the other is the pod's link.
+    assert host.log.read_text().count("Accepted publickey") == 2
+    host.path("/root/.ssh/authorized_keys").write_text("")
+    user.grid(1, name="next", pods={"provider": "lab"})
+    said = user.submit(code=2).stderr
+    assert f"can't use root@127.0.0.1:{host.port}" in said and "Nothing was rented" in said
+
+
+@pytest.mark.slow
 def test_aliases_proxyjump_and_the_agent(user, add_host, tmp_path):
     host, ssh = add_host(), Path(user.env["HOME"], ".ssh")
     # Seen from the jump host, the target is its own port 22.

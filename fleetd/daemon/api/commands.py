@@ -7,6 +7,7 @@ from typing import Any
 
 import anyio
 
+from fleetd.daemon.api.hosts import ask_hosts
 from fleetd.daemon.api.orphans import find_address
 from fleetd.daemon.api.reaper import Reaper
 from fleetd.daemon.manager import Manager
@@ -44,10 +45,12 @@ from fleetd.protocol.runs import (
     RunUpdate,
 )
 from fleetd.protocol.submissions import (
+    AskHosts,
     Attach,
     CancelCells,
     FindLiveRun,
     LiveRunFound,
+    OffersFound,
     Retried,
     Retry,
     Submit,
@@ -121,6 +124,10 @@ class CommandHandler:
     async def _find_kept_pods(self, request: FindKeptPods) -> list[KeptPod]:
         await self._manager.wait_for_submissions()
         return kept_pods(self._manager, request)
+
+    @call.register
+    async def _ask_hosts(self, request: AskHosts) -> OffersFound:
+        return await ask_hosts(self._manager, request.settings, request.needs)
 
     @call.register
     async def _submit(self, request: Submit) -> Submitted:
