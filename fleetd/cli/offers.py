@@ -64,9 +64,9 @@ def fetch_catalogue(
     return anyio.run(_fetch, home, settings, key, needs, retry)
 
 
-def fetch_through_daemon(client: Client, settings: ProviderSettings, needs: Needs) -> Catalogue:
+def fetch_through_daemon(client: Client, settings: ProviderSettings, needs: Needs, ssh_agent: str | None) -> Catalogue:
     """As `fetch_catalogue`, for the user's own hosts."""
-    found = client.call(AskHosts(settings, needs))
+    found = client.call(AskHosts(settings, needs, ssh_agent))
     if found["error"]:
         raise UserError(f"{found['error']}. Nothing was rented.") from Unavailable(found["error"])
     return Catalogue([Offer(**offer) for offer in found["offers"]], found["notes"], cautions=found["cautions"])

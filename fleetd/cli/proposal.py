@@ -292,8 +292,9 @@ class Proposal:
             key = provider_key(provider, os.environ)
             try:
                 if client and KINDS[provider.kind].logs_in_for_offers:
-                    with_agent = provider.with_ssh_agent(self.credentials.ssh_agent)
-                    catalogues[provider] = fetch_through_daemon(client, with_agent, spec.needs)
+                    catalogues[provider] = fetch_through_daemon(
+                        client, provider, spec.needs, self.credentials.ssh_agent
+                    )
                 else:
                     catalogues[provider] = fetch_catalogue(self._home, provider, key, spec.needs, retry=retry)
             except UserError as error:

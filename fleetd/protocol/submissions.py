@@ -38,6 +38,7 @@ class AskHosts(Request[OffersFound]):
 
     settings: ProviderSettings
     needs: Needs
+    ssh_agent: str | None
 
 
 @dataclass(frozen=True)

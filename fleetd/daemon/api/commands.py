@@ -127,7 +127,7 @@ class CommandHandler:
 
     @call.register
     async def _ask_hosts(self, request: AskHosts) -> OffersFound:
-        return await ask_hosts(self._manager, request.settings, request.needs)
+        return await ask_hosts(self._manager, request.settings.with_ssh_agent(request.ssh_agent), request.needs)
 
     @call.register
     async def _submit(self, request: Submit) -> Submitted:
