@@ -47,6 +47,13 @@ class Client:
         """Whether this process handles the requests itself, in place of a daemon."""
         return self._call_in_process is not None
 
+    def has_daemon(self) -> bool:
+        """Whether a daemon is running already."""
+        found = liveness.daemon_or_lock(self.home)
+        if not isinstance(found, RunningDaemon):
+            found.close()
+        return isinstance(found, RunningDaemon)
+
     def call(self, request: Request[Reply]) -> Reply:
         """If the daemon dies during the call, the request goes to the next daemon."""
         self._starts = self._upgrades = 0

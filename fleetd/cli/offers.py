@@ -11,6 +11,7 @@ from fleetd.cli.client import Client
 from fleetd.cli.terminal import Json, say
 from fleetd.daemon.runtime import open_provider
 from fleetd.protocol.submissions import AskHosts
+from fleetd.providers.registry import KINDS
 from fleetd.shared.errors import ProviderError, Unavailable, UserError
 from fleetd.shared.home import Home
 from fleetd.shared.offers import Offer
@@ -64,12 +65,18 @@ def fetch_catalogue(
     return anyio.run(_fetch, home, settings, key, needs, retry)
 
 
-def fetch_through_daemon(client: Client, settings: ProviderSettings, needs: Needs, ssh_agent: str | None) -> Catalogue:
-    """As `fetch_catalogue`, for the user's own hosts."""
-    found = client.call(AskHosts(settings, needs, ssh_agent))
-    if found["error"]:
-        raise UserError(f"{found['error']}. Nothing was rented.") from Unavailable(found["error"])
-    return Catalogue([Offer(**offer) for offer in found["offers"]], found["notes"], cautions=found["cautions"])
+def fetch_through_daemon(
+    client: Client, settings: ProviderSettings, needs: Needs, ssh_agent: str | None
+) -> Catalogue | None:
+    """Saves a login to each of the user's own hosts. After None, `fetch_catalogue` asks them and explains any failure.
+
+    No daemon is started for this: after a failed login, it would keep the environment that the user is about to fix.
+    """
+    if not (KINDS[settings.kind].shares_logins and client.has_daemon()):
+        return None
+    if not (found := client.call(AskHosts(settings, needs, ssh_agent))):
+        return None
+    return Catalogue([Offer(**offer) for offer in found["offers"]], [], cautions=found["cautions"])
 
 
 class NoOffers(NamedTuple):

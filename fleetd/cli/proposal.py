@@ -22,7 +22,6 @@ from fleetd.grid.document import Document
 from fleetd.grid.load import Flags, Grid, gather_credentials, load_grid, scoring_credentials
 from fleetd.grid.providers import has_key, provider_key
 from fleetd.grid.schema import GridFile
-from fleetd.providers.registry import KINDS
 from fleetd.remote.run_bucket import RunBucket
 from fleetd.results.carried import carry
 from fleetd.results.folder import CHECKPOINTS, ResultsFolder
@@ -182,7 +181,7 @@ class Proposal:
     def prepare(self, choices: Choices, client: Client | None = None) -> None:
         """Finds the results that can be reused, fetches the offers, and sets the largest number of pods.
 
-        With a `client`, it is the daemon that logs in to the user's own hosts.
+        With a `client`, a running daemon may fetch the offers of the user's own hosts.
         """
         spec, folder = self.spec, ResultsFolder(Path(self.spec.results))
         self._planned_at = time.time()
@@ -291,12 +290,8 @@ class Proposal:
                 continue
             key = provider_key(provider, os.environ)
             try:
-                if client and KINDS[provider.kind].logs_in_for_offers:
-                    catalogues[provider] = fetch_through_daemon(
-                        client, provider, spec.needs, self.credentials.ssh_agent
-                    )
-                else:
-                    catalogues[provider] = fetch_catalogue(self._home, provider, key, spec.needs, retry=retry)
+                found = client and fetch_through_daemon(client, provider, spec.needs, self.credentials.ssh_agent)
+                catalogues[provider] = found or fetch_catalogue(self._home, provider, key, spec.needs, retry=retry)
             except UserError as error:
                 if not isinstance(error.__cause__, Unavailable):
                     raise

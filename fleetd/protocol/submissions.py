@@ -27,14 +27,15 @@ class Attach(Request[Submitted | None]):
 
 class OffersFound(TypedDict):
     offers: list[Json]
-    notes: list[str]
     cautions: list[str]
-    error: str | None  # why no host could be asked
 
 
 @dataclass(frozen=True)
-class AskHosts(Request[OffersFound]):
-    """Asks the user's own hosts what they offer. A run that is submitted next goes on with the same logins."""
+class AskHosts(Request[OffersFound | None]):
+    """Asks the user's own hosts what they offer. A run that is submitted within a few seconds reuses the logins.
+
+    Replies with None unless every host answers promptly.
+    """
 
     settings: ProviderSettings
     needs: Needs

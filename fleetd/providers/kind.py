@@ -26,7 +26,7 @@ class Kind(ABC):
     capabilities: Capabilities
     api_url: str | None = None  # the default
     example_entry: str | None = None  # None if the provider works with no entry in the config
-    logs_in_for_offers = False  # if so, `submit` leaves that to the daemon, whose run needs the same logins
+    shares_logins = False  # if True, a running daemon fetches the offers for `submit`. Only for a kind with no key
     lifetime_advice: str | None = None  # how the user can let a pod run for longer
 
     @abstractmethod

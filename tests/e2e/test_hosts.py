@@ -69,6 +69,8 @@ def test_one_pod_for_each_gpu_and_only_its_own_is_cleaned_up(user, add_host):
 def test_a_run_goes_on_with_the_login_of_its_submit_and_the_next_submit_logs_in_afresh(user, add_host):
     use(user, host := add_host())
     user.grid(1, GATED, pods={"provider": "lab"})
+    user.start("serve")
+    user.page()
     user.submit("--detach")
     user.until(lambda status: status["cells"]["running"])
     # One is the provider's, and the other is the pod's link.

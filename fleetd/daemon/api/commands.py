@@ -126,7 +126,7 @@ class CommandHandler:
         return kept_pods(self._manager, request)
 
     @call.register
-    async def _ask_hosts(self, request: AskHosts) -> OffersFound:
+    async def _ask_hosts(self, request: AskHosts) -> OffersFound | None:
         return await ask_hosts(self._manager, request.settings.with_ssh_agent(request.ssh_agent), request.needs)
 
     @call.register

@@ -18,7 +18,7 @@ class HostsKind(Kind):
     title = "your own hosts"
     capabilities = Capabilities(own_settings=HostsSettings)
     example_entry = "{hosts: [gpu1]}"
-    logs_in_for_offers = True
+    shares_logins = True
 
     def open(self, settings: "ProviderSettings", key: str | None, home: "Home") -> "Provider":
         from fleetd.providers.ssh.client import Hosts

@@ -13,8 +13,8 @@ print_report() {
     echo end
 }
 
-# A pod may have hundreds, and `read` takes one byte at a time. But the daemon takes a missing marker for a lost
-# attempt, so if grep fails, as it may when memory is short, the shell reads them itself.
+# Prints "markers/STEP:MARKER" for each marker. A pod may have hundreds, and `read` takes one byte at a time, so grep
+# goes first. If grep fails, as it may when memory is short, the shell reads them: a missing marker means a lost attempt.
 print_markers() {
     if marker_lines=$(cd "$data" && unset GREP_OPTIONS && exec grep -rs . markers); then
         printf '%s\n' "$marker_lines"
@@ -70,6 +70,7 @@ read_requests() {
     # In the background, because the pipe may be full.
     echo last >&3 &
     while read -r next_request <&3 && [ "$next_request" != last ]; do request=${next_request:-$request}; done
+    wait $!
 }
 
 # Prints a report whenever a marker changes, and a heartbeat in between.
