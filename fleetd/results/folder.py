@@ -146,11 +146,6 @@ def _read_metrics(
         return None
 
 
-def _seal(copy: Path, manifest: Manifest) -> None:
-    (copy / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-    fsync_tree(copy)
-
-
 def _is_whole_row(row: dict[str, Any]) -> bool:
     return row.keys() >= _ROW_KEYS and all(isinstance(row[key], kind) for key, kind in _ROW_TYPES.items())
 
@@ -271,11 +266,19 @@ class ResultsFolder:
 
     def keep(self, copy: Path, manifest: Manifest) -> str:
         """Make a verified copy the cell's result, durably. Returns its folder."""
-        with self._writing():
-            _seal(copy, manifest)
-        return self._move_into_cells(copy, manifest)
+        self.seal({copy: manifest})
+        return self.move_into_cells(copy, manifest)
 
-    def _move_into_cells(self, copy: Path, manifest: Manifest) -> str:
+    def seal(self, copies: Mapping[Path, Manifest]) -> None:
+        """Give each copy its manifest, and sync it to disk. Syncing is quicker once all the writing is done."""
+        with self._writing():
+            for copy, manifest in copies.items():
+                (copy / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+            for copy in copies:
+                fsync_tree(copy)
+
+    def move_into_cells(self, copy: Path, manifest: Manifest) -> str:
+        """Make a sealed copy the cell's result, durably. Returns its folder."""
         place = result_place(manifest.id, manifest.params)
         target = self.path / place
         with self._writing():
@@ -299,7 +302,7 @@ class ResultsFolder:
     def admit(self, folder: str, manifest: Manifest) -> str:
         """Make a copy that was set aside the cell's result. It may be the only copy, so a failure leaves it whole."""
         self.restamp(folder, manifest)
-        kept = self._move_into_cells(self.path / folder, manifest)
+        kept = self.move_into_cells(self.path / folder, manifest)
         with suppress(OSError):
             (self.path / folder).parent.rmdir()
             (self.path / folder).parent.parent.rmdir()
@@ -308,12 +311,10 @@ class ResultsFolder:
     def restamp(self, folder: str, manifest: Manifest) -> None:
         self.write_file(f"{folder}/{MANIFEST}", manifest.model_dump_json(indent=2))
 
-    def set_aside(self, copy: Path, manifest: Manifest, under: str, *, ended_well: bool) -> str:
-        """A copy whose command exited with 0 keeps its manifest, so that it can become a result after a later check."""
+    def set_aside(self, copy: Path, manifest: Manifest, under: str) -> str:
+        """A copy that is sealed can become a result after a later check."""
         folder = attempt_folder(cell_folder(manifest.id, manifest.params), manifest.run, manifest.attempts, under)
         with self._writing():
-            if ended_well:
-                _seal(copy, manifest)
             shutil.rmtree(self.path / folder, ignore_errors=True)
             self._move(copy, self.path / folder)
             # Its pod may be terminated next, so the move must survive a power cut.

@@ -3,6 +3,7 @@
 import fcntl
 import os
 import secrets
+import stat
 from collections.abc import Iterable
 from pathlib import Path
 from typing import IO
@@ -27,7 +28,8 @@ def fsync(path: Path) -> None:
 def fsync_tree(top: Path) -> None:
     for folder, _, files in os.walk(top, topdown=False):
         for path in (Path(folder, file) for file in files):
-            if not path.is_symlink():
+            # A link or an empty file has no data, and its name is synced with its folder.
+            if stat.S_ISREG((status := path.lstat()).st_mode) and status.st_size:
                 fsync(path)
         fsync(Path(folder))
 

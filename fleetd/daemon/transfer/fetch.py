@@ -1,11 +1,11 @@
 """Fetches a pod's finished attempts, checks their checksums and `outputs`, and only then records them."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import anyio
 
@@ -36,6 +36,15 @@ _RETRY_SECONDS = 0.2  # times the number of failed fetches
 _IDLE_GPU_SECONDS = 15  # a shorter cell can use the card between two samples
 
 
+class _Arrival(NamedTuple):
+    """An attempt whose copy has passed its checksums."""
+
+    spec: RunSpec
+    copy: Copy
+    marker: Marker
+    manifest: Manifest
+
+
 @dataclass(frozen=True)
 class _Failure:
     error: str
@@ -52,14 +61,16 @@ def _links_note(copy: Copy) -> str:
     return f"; a link out of $FLEETD_OUT is not fetched, so copy it instead: {names}" if names else ""
 
 
-def _store(
-    folder: ResultsFolder,
-    spec: RunSpec,
-    hidden: Sequence[str],
-    copy: Copy,
-    marker: Marker,
-    manifest: Manifest,
-) -> Result | _Failure:
+def _store_all(
+    folder: ResultsFolder, hidden: Sequence[str], arrivals: Sequence[_Arrival]
+) -> Iterator[Result | _Failure]:
+    folder.seal({each.copy.folder: each.manifest for each in arrivals if each.marker.passed})
+    for arrival in arrivals:
+        yield _store(folder, hidden, arrival)
+
+
+def _store(folder: ResultsFolder, hidden: Sequence[str], arrival: _Arrival) -> Result | _Failure:
+    spec, copy, marker, manifest = arrival
     notes = list(manifest.notes)
     try:
         if not marker.passed:
@@ -67,11 +78,11 @@ def _store(
         metrics = read_attempt(copy.folder / OUT, spec, hidden, notes, is_shard=manifest.shard is not None)
     except (BadOutput, OSError) as problem:
         error = f"{problem}{_links_note(copy)}\n{_log_tail(copy.folder / LOG, marker)}".strip()
-        return _Failure(error, folder.set_aside(copy.folder, manifest, FAILED, ended_well=marker.passed))
+        return _Failure(error, folder.set_aside(copy.folder, manifest, FAILED))
     if spec.verify:
-        kept = folder.set_aside(copy.folder, manifest, UNVERIFIED, ended_well=True)
+        kept = folder.set_aside(copy.folder, manifest, UNVERIFIED)
     else:
-        kept = folder.keep(copy.folder, manifest)
+        kept = folder.move_into_cells(copy.folder, manifest)
     return Result(
         folder=kept,
         seconds=manifest.seconds,
@@ -133,10 +144,10 @@ class ResultFetcher:
         run, steps = self._run, [attempt.step for attempt in batch]
         copies, sums = await self._source.fetch(steps, partial(self._unpack, steps))
         whole = [attempt for attempt in batch if copies[attempt.step].digests == sums.get(attempt.step)]
-        jobs = [self._storing_job(attempt, copies[attempt.step]) for attempt in whole]
+        arrivals = [self._arrival(attempt, copies[attempt.step]) for attempt in whole]
         outcomes: list[Result | _Failure] = []
         try:
-            await run.runtime.offload(lambda: outcomes.extend(job() for job in jobs))
+            await run.runtime.offload(lambda: outcomes.extend(_store_all(run.folder, run.credentials.hidden, arrivals)))
         except DiskFull:
             await self._record(list(zip(whole, outcomes, strict=False)), copies)
             raise
@@ -151,7 +162,7 @@ class ResultFetcher:
         folder.require()
         return unpack(folder.staging(self._pod.name), steps, self._run.credentials.hidden, archive)
 
-    def _storing_job(self, attempt: LiveAttempt, copy: Copy) -> Callable[[], Result | _Failure]:
+    def _arrival(self, attempt: LiveAttempt, copy: Copy) -> _Arrival:
         run, pod, row, cell = self._run, self._pod, attempt.row, attempt.cell
         spec = run.variants[cell.variant]
         assert attempt.marker
@@ -180,7 +191,7 @@ class ResultFetcher:
             reused_pod_of=pod.lease.adopted_from,
             notes=_notes(attempt.marker),
         )
-        return partial(_store, run.folder, spec, run.credentials.hidden, copy, attempt.marker, manifest)
+        return _Arrival(spec, copy, attempt.marker, manifest)
 
     async def _record(self, stored: list[tuple[LiveAttempt, Result | _Failure]], copies: dict[str, Copy]) -> None:
         """Results are committed before any `await`, so that a link that drops now can't get them stored twice."""
