@@ -258,7 +258,8 @@ def test_a_cancelled_cell_keeps_its_log_and_a_deleted_home_leaves_no_process(use
     assert user("logs", "n=1").stdout == "waiting\n"
     user.submit("--detach")
     wait_for(lambda: "waiting" in user("logs", "n=1").stdout and user.status()["cells"]["running"])
-    shutil.rmtree(user.home.path)
+    # The pod may write a file while its folder is being deleted.
+    wait_for(lambda: shutil.rmtree(user.home.path, ignore_errors=True) or not user.home.path.exists())
     wait_for(lambda: not user.processes())
 
 
