@@ -50,9 +50,10 @@ class Client:
     def has_daemon(self) -> bool:
         """Whether a daemon is running already."""
         found = liveness.daemon_or_lock(self.home)
-        if not isinstance(found, RunningDaemon):
-            found.close()
-        return isinstance(found, RunningDaemon)
+        if isinstance(found, RunningDaemon):
+            return True
+        found.close()
+        return False
 
     def call(self, request: Request[Reply]) -> Reply:
         """If the daemon dies during the call, the request goes to the next daemon."""

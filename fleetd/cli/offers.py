@@ -68,9 +68,9 @@ def fetch_catalogue(
 def fetch_through_daemon(
     client: Client, settings: ProviderSettings, needs: Needs, ssh_agent: str | None
 ) -> Catalogue | None:
-    """Saves a login to each of the user's own hosts. After None, `fetch_catalogue` asks them and explains any failure.
+    """Has a running daemon ask the user's own hosts, so that the run can reuse its logins. None if that did not work.
 
-    No daemon is started for this: after a failed login, it would keep the environment that the user is about to fix.
+    It starts no daemon. If the login failed, that daemon would keep the environment that the user is about to fix.
     """
     if not (KINDS[settings.kind].shares_logins and client.has_daemon()):
         return None

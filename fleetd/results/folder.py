@@ -312,7 +312,7 @@ class ResultsFolder:
         self.write_file(f"{folder}/{MANIFEST}", manifest.model_dump_json(indent=2))
 
     def set_aside(self, copy: Path, manifest: Manifest, under: str) -> str:
-        """A copy that is sealed can become a result after a later check."""
+        """Move a copy to failed/ or unverified/. If `seal` gave it a manifest, a later check can make it a result."""
         folder = attempt_folder(cell_folder(manifest.id, manifest.params), manifest.run, manifest.attempts, under)
         with self._writing():
             shutil.rmtree(self.path / folder, ignore_errors=True)

@@ -120,15 +120,14 @@ class _Unpacker:
         self._folders: set[str] = set()
 
     def read(self) -> dict[str, Copy]:
-        limited = self._stream
         with ExitStack() as opened:
             # Opening an archive reads its first header.
-            with limited.reading_header():
-                tar = opened.enter_context(tarfile.open(fileobj=cast(IO[bytes], limited), mode="r:"))
+            with self._stream.reading_header():
+                tar = opened.enter_context(tarfile.open(fileobj=cast(IO[bytes], self._stream), mode="r:"))
                 member = tar.next()
             while member is not None:
                 self._unpack_member(tar, member)
-                with limited.reading_header():
+                with self._stream.reading_header():
                     member = tar.next()
         # Links are created last, so that no file is written through a link.
         for path, target in self._links.items():

@@ -112,7 +112,7 @@ class RunController:
             began = anyio.current_time()
             if finish := self._step(tasks):
                 return finish
-            # After a long round, requests get as much time, since each takes several turns of the loop.
+            # Pause for as long as the round took, so that a command's request can be answered between two rounds.
             took = min(_LONG_ROUND_SECONDS, anyio.current_time() - began)
             await anyio.sleep(max(_REST_SECONDS_A_POD * len(run.pods), took))
             await run.wakeup.wait(self._tick_seconds())

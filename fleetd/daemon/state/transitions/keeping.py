@@ -113,10 +113,7 @@ def repeat_setup(pod: LivePod) -> None:
     run, runs_again = pod.run, {"setup": "it met an outage"}
     handover = Handover(id=run.runtime.serial(), from_run=run.id, runs_again=runs_again, was_set_up=False)
     pod.lease.handover, pod.in_state = handover.model_dump(), 0
-    # Later runs must not learn their start times from it.
-    if pod.name not in pod.pool.record.unwatched_starts:
-        pod.pool.record.unwatched_starts.append(pod.name)
-        pod.pool.save()
+    pods.ignore_start_time(pod)
 
 
 @transition.register

@@ -207,11 +207,9 @@ def _setup_ended(event: events.SetupEnded, now: float) -> None:
 
 
 def _note_unwatched_start(pod: LivePod) -> None:
-    """Record that nobody watched the pod start, so that later runs leave it out of their start times."""
-    record = pod.pool.record
-    if not pod.run.awake_all_along(pod.row.created_at) and pod.name not in record.unwatched_starts:
-        record.unwatched_starts.append(pod.name)
-        pod.pool.save()
+    """If the daemon was away while the pod started, the measured time includes that absence."""
+    if not pod.run.awake_all_along(pod.row.created_at):
+        pods.ignore_start_time(pod)
 
 
 def _must_wait_out_outage_itself(pod: LivePod) -> bool:

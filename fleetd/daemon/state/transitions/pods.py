@@ -95,3 +95,11 @@ def recount_gone(run: LiveRun, now: float) -> None:
         pool.past, pool.outbids, pool.spot_seconds, pool.lost_seconds = [], 0, 0.0, 0.0
     for pod in gone:
         count_gone(pod, now)
+
+
+def ignore_start_time(pod: LivePod) -> None:
+    """Later runs leave this pod out when they learn how long a pod takes to start."""
+    record = pod.pool.record
+    if pod.name not in record.unwatched_starts:
+        record.unwatched_starts.append(pod.name)
+        pod.pool.save()
