@@ -129,6 +129,22 @@ def test_running_cells_teach_by_throughput_and_by_not_ending():
     assert fit.seconds[4] > 2 * fit.seconds[1]
 
 
+def test_the_jitter_of_very_short_cells_is_not_extrapolated():
+    durations = Durations([{"n": str(n)} for n in range(1, 401)], [None] * 400)
+    for row, seconds in {399: 0.02, 398: 0.02, 397: 0.02, 396: 0.02, 250: 0.09, 200: 0.08}.items():
+        durations.learn(Timing(row, seconds))
+    assert durations.fit().seconds.max() < 1
+
+
+def test_a_very_short_cell_whose_end_is_reported_late_teaches_nothing():
+    durations = Durations([{"n": str(n)} for n in range(1, 401)], [None] * 400)
+    for row in range(380, 400):
+        durations.learn(Timing(row, 0.02))
+    expected = durations.fit().seconds[250]
+    assert durations.fit([Timing(250, 0.9)]).seconds[250] == pytest.approx(expected, rel=0.1)
+    assert durations.fit([Timing(250, 30)]).seconds[250] > 2 * expected
+
+
 def test_the_forecast_is_bounded_by_the_longest_cell_and_by_the_work():
     free, alike = np.zeros((1, 2)), np.ones(2)
     assert finish_times(free, alike, np.array([[10.0, 1, 1]]), np.zeros(1)).max() == 10

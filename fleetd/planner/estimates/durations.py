@@ -12,6 +12,10 @@ from fleetd.planner.estimates.features import Features, Floats, Ints
 
 _NORMAL = NormalDist()
 _MIN_SECONDS = 0.02
+# A shorter result counts for less. It varies by whole factors with the pod's load, which the model would put down to the
+# cell's values and extrapolate.
+_FULL_WEIGHT_SECONDS = 0.5
+_REPORT_DELAY_SECONDS = 1.5  # a pod reports short cells late, so one that seems to have run for less may have ended
 # Noise is the standard deviation of log-duration between cells with the same features.
 _PRIOR_NOISE = 0.25
 _PRIOR_NOISE_WEIGHT = 4  # how many results that prior counts for
@@ -180,9 +184,10 @@ class Durations:
         vector, target = self._vector(timing), _log(timing.seconds) - self._features.offset[timing.row]
         vector[self._earlier_column] = earlier
         used = np.flatnonzero(vector)
-        self._gram[np.ix_(used, used)] += np.outer(vector[used], vector[used])
-        self._moment += vector * target
-        self._sum_of_squares += target**2
+        weight = min(1, max(_MIN_SECONDS, timing.seconds) / _FULL_WEIGHT_SECONDS)
+        self._gram[np.ix_(used, used)] += weight * np.outer(vector[used], vector[used])
+        self._moment += weight * vector * target
+        self._sum_of_squares += weight * target**2
         self._count_hardware(self._earlier_hardware_counts if earlier else self._hardware_counts, vector)
         self.count += 1
         if earlier:
@@ -227,7 +232,7 @@ class Durations:
             variance += _PROGRESS_NOISE**2
             weights += gain * (_log(running.expected) - offset - vector @ weights) / variance
             covariance -= np.outer(gain, gain) / variance
-        elif measured or running.seconds > math.exp(offset):
+        elif running.seconds > _REPORT_DELAY_SECONDS and (measured or running.seconds > math.exp(offset)):
             score = max(-6, (offset + vector @ weights - _log(running.seconds)) / math.sqrt(variance))
             # An estimate whose scale is known is often right. So a cell counts against it only as it becomes overdue.
             part = min(1, max(0, -score)) if measured and self._features.estimated else 1
