@@ -12,7 +12,7 @@ from fleetd.planner.timeline import Timeline
 from fleetd.planner.work import Work
 
 # These keep a round quick, and with it the commit and the round trip that follow. The next round goes on from there.
-_MAX_CELLS_PER_ROUND = 300
+_MAX_CELLS_PER_ROUND = 150
 _MAX_GROUPS_PER_ROUND = 300
 # A group is shared in advance only if that repays the joining this many times. A closer case waits for an idle pod.
 _JOIN_FACTOR = 2
