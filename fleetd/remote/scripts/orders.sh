@@ -79,14 +79,7 @@ stage() {
 # Queues the staged attempts, and wakes the runner.
 commit() {
     set -- "$data"/inbox/*
-    if [ -f "$1" ]; then
-        # One mkdir for all of them is quicker. If it fails, each step tries again and reports the failure.
-        folders=
-        for staged; do folders="$folders attempts/${staged##*/}/out checkpoints/${staged##*/}/out"; done
-        # shellcheck disable=SC2086
-        (cd "$data" && exec mkdir -p $folders) 2>/dev/null
-        mv -f "$@" "$data/spool/" || exit 1
-    fi
+    if [ -f "$1" ]; then mv -f "$@" "$data/spool/" || exit 1; fi
     wake_readers "$root/wake" "$caches/wake"
 }
 

@@ -7,6 +7,7 @@
 
 SHORT_CELL_STATUS=9
 FULL_DISK_STATUS=10
+FOLDERS_AT_ONCE=50 # two for each step
 
 # select_step STEP: sets the variables that name the step's files.
 select_step() {
@@ -266,10 +267,24 @@ run_check() {
     accept_shipped_files check
 }
 
+has_step_folders() { [ -d "$step_folder/out" ] && [ -d "$data/checkpoints/$step/out" ]; }
+
+# One mkdir serves the next few attempts too. Not all that are waiting: after a cancel, each folder has to be deleted.
+create_step_folders() (
+    cd "$data" || exit
+    set -- "attempts/$step/out" "checkpoints/$step/out"
+    for staged in spool/*; do
+        [ $# -lt "$FOLDERS_AT_ONCE" ] || break
+        next_step=${staged#spool/}
+        if [ ! -f "$staged" ] || is_claimed "$next_step"; then continue; fi
+        set -- "$@" "attempts/$next_step/out" "checkpoints/$next_step/out"
+    done
+    exec mkdir -p "$@"
+)
+
 create_step_files() {
-    if [ ! -d "$step_folder/out" ] || [ ! -d "$data/checkpoints/$step/out" ]; then
-        mkdir -p "$step_folder/out" "$data/checkpoints/$step/out" || fail_for_room || return
-    fi
+    has_step_folders || create_step_folders
+    has_step_folders || fail_for_room || return
     [ -p "$log_pipe" ] || mkfifo "$log_pipe" || fail_for_room
 }
 
