@@ -131,10 +131,12 @@ class Connection:
             await running.check(await _with_timeout(COMMAND_SECONDS, running.read_errors()))
         return bytes(output)
 
-    async def run_script(self, script: str) -> str:
+    async def run_script(self, *parts: str) -> str:
+        """The parts are sent one after another. So a long part, shared by hundreds of pods, is not copied for each."""
         # Sent on stdin, so that any login shell works. In braces, so that a truncated script does not run.
-        text = f"{{\nprintf %s '{SENTINEL.decode()}'\n{script}\n}} </dev/null\n"
-        return (await self.run("sh", [text.encode(errors="surrogateescape")])).decode(errors="replace")
+        texts = (f"{{\nprintf %s '{SENTINEL.decode()}'\n", *parts, "\n} </dev/null\n")
+        output = await self.run("sh", (text.encode(errors="surrogateescape") for text in texts))
+        return output.decode(errors="replace")
 
 
 @asynccontextmanager

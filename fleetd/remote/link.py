@@ -76,7 +76,7 @@ class SshLink:
 
     async def hello(self) -> Hello:
         text = await self._connection.run_script(
-            f"cd {self._folder} || exit 1\n{install_command()}{self._runner_command('hello', secrets.token_hex(8))}"
+            f"cd {self._folder} || exit 1\n", install_command(), self._runner_command("hello", secrets.token_hex(8))
         )
         nonce = re.search(r"^nonce (\w{1,32})$", text, re.MULTILINE)
         free = re.search(r"^disk .* ([0-9]{1,15}) +\S+% ", text, re.MULTILINE)
