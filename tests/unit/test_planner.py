@@ -133,7 +133,15 @@ def test_the_jitter_of_very_short_cells_is_not_extrapolated():
     durations = Durations([{"n": str(n)} for n in range(1, 401)], [None] * 400)
     for row, seconds in {399: 0.02, 398: 0.02, 397: 0.02, 396: 0.02, 250: 0.09, 200: 0.08}.items():
         durations.learn(Timing(row, seconds))
-    assert durations.fit().seconds.max() < 1
+    assert max(durations.fit().seconds.max() for _ in range(10)) < 0.5
+
+
+def test_very_short_cells_do_not_make_long_ones_look_predictable():
+    durations = Durations([{"kind": "short"}] * 300 + [{"kind": "long"}] * 10, [None] * 310)
+    typical = np.array([0.05] * 300 + [600] * 10)
+    for row, seconds in enumerate(typical * np.random.default_rng(0).lognormal(0, 0.5, 310)):
+        durations.learn(Timing(row, seconds))
+    assert durations.fit().noise == pytest.approx(0.5, rel=0.2)
 
 
 def test_a_very_short_cell_whose_end_is_reported_late_teaches_nothing():

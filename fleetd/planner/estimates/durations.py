@@ -12,8 +12,8 @@ from fleetd.planner.estimates.features import Features, Floats, Ints
 
 _NORMAL = NormalDist()
 _MIN_SECONDS = 0.02
-# A shorter result counts for less. It varies by whole factors with the pod's load, which the model would put down to the
-# cell's values and extrapolate.
+# A result that is shorter than this counts for less. The pod's load can double its time, and the model would put that
+# down to the cell's axis values and extrapolate it.
 _FULL_WEIGHT_SECONDS = 0.5
 _REPORT_DELAY_SECONDS = 1.5  # a pod reports short cells late, so one that seems to have run for less may have ended
 # Noise is the standard deviation of log-duration between cells with the same features.
@@ -162,6 +162,7 @@ class Durations:
         self._hardware_counts, self._earlier_hardware_counts = np.zeros(size), np.zeros(size)
         self._earlier_results: dict[int, tuple[Floats, float]] = {}
         self.count = 0
+        self._total_weight = 0.0  # `count`, with very short results counting for less
         # Ties are broken at random, so that the first cells to run differ on every axis.
         self._tie_breakers = np.random.default_rng(0).random(len(params)) * 1e-6
 
@@ -190,6 +191,7 @@ class Durations:
         self._sum_of_squares += weight * target**2
         self._count_hardware(self._earlier_hardware_counts if earlier else self._hardware_counts, vector)
         self.count += 1
+        self._total_weight += weight
         if earlier:
             self._earlier_results[timing.row] = vector, target
 
@@ -214,7 +216,7 @@ class Durations:
         # For each weight, the fraction that the results determine and the prior does not.
         determined = 1 - np.diag(covariance) * precision
         squared_error = self._sum_of_squares - 2 * weights @ self._moment + weights @ self._gram @ weights
-        degrees_of_freedom = max(0, self.count - determined.sum()) + _PRIOR_NOISE_WEIGHT
+        degrees_of_freedom = max(0, self._total_weight - determined.sum()) + _PRIOR_NOISE_WEIGHT
         noise_variance = (max(0, squared_error) + _PRIOR_NOISE_WEIGHT * _PRIOR_NOISE**2) / degrees_of_freedom
         self._noise = max(_MIN_NOISE, math.sqrt(noise_variance))
         squares = (
