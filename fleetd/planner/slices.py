@@ -25,7 +25,7 @@ from fleetd.shared.states import STARTING, Fault
 _MAX_SLICE_CELLS = 1000
 _MAX_SLICE_CELLS_IN_HUGE_GRID = 150
 _HUGE_GRID_CELLS = 20_000
-_REFILL_FRACTION = 1 / 3  # a slice that is at its limit is filled again when this much of it is left
+_REFILL_CELLS = 100  # a slice is topped up once it is this far below its limit
 
 _LEAD_SECONDS = 0.5  # a pod looks for more work this long before it would idle, and sooner if it must download
 _DOWNLOAD_LEAD_FACTOR = 1.5
@@ -267,7 +267,7 @@ class Assigner:
             return any(part.timeline.pod and not part.timeline.pod.waiting for part in takers)
         if len(pool.queue) <= sum(part.room for part in takers):
             return True
-        return any(self._limit - part.room <= _REFILL_FRACTION * self._limit for part in takers)
+        return any(part.room >= _REFILL_CELLS for part in takers)
 
     def _assignments(self) -> Iterator[Assign]:
         for pod in self._ready:

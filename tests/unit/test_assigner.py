@@ -52,9 +52,18 @@ class Round:
 def test_a_slice_is_bounded_and_a_huge_grids_more_so():
     full = Round("a" * 1500).pod("p", [0], range(1, 1001)).play()
     assert not full.given
-    assert len(Round("a" * 1200).pod("p", [0], range(1, 801)).play().given.get("p", ())) == 0
-    assert len(Round("a" * 1000).pod("p", [0], range(1, 801)).play().given["p"]) == 199
-    assert len(Round("a" * 30_000).pod("p").play().given["p"]) == 150
+    assert not Round("a" * 1500).pod("p", [0], range(1, 951)).play().given
+    assert len(Round("a" * 1000).pod("p", [0], range(1, 951)).play().given["p"]) == 49
+    assert len(Round("a" * 1500).pod("p", [0], range(1, 881)).play().given["p"]) == 120
+    assert len(Round("a" * 30_000).pod("p", [0], range(1, 31)).play().given["p"]) == 120
+
+
+def test_a_slice_is_filled_over_several_rounds():
+    waiting = 0
+    while given := Round("a" * 3000).pod("p", [0], range(1, waiting + 1)).play().given:
+        assert len(given["p"]) <= 150
+        waiting += len(given["p"])
+    assert waiting == 1000
 
 
 def test_a_pod_holds_only_what_its_budget_pays_for():
