@@ -132,7 +132,7 @@ class Connection:
         return bytes(output)
 
     async def run_script(self, *parts: str) -> str:
-        """The parts are sent one after another. So a long part, shared by hundreds of pods, is not copied for each."""
+        """The parts are not joined, so that no copy of a long one stays in memory while the script runs."""
         # Sent on stdin, so that any login shell works. In braces, so that a truncated script does not run.
         texts = (f"{{\nprintf %s '{SENTINEL.decode()}'\n", *parts, "\n} </dev/null\n")
         output = await self.run("sh", (text.encode(errors="surrogateescape") for text in texts))

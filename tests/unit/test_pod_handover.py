@@ -49,8 +49,8 @@ class Shell:
             raise CommandFailed(done.stderr.decode())
         return done.stdout.partition(SENTINEL)[2]
 
-    async def run_script(self, script):
-        return (await self.run("sh", [b"echo --fleetd--\n", script.encode()])).decode()
+    async def run_script(self, *parts):
+        return (await self.run("sh", [b"echo --fleetd--\n", "".join(parts).encode()])).decode()
 
 
 class Runs:

@@ -46,6 +46,20 @@ def test_a_users_variables_may_have_the_names_of_the_runners(pod):
     assert (pod.folder / f"data/attempts/{step}/out/seen").read_text().split() == [*["mine"] * len(names), "kept", "7"]
 
 
+def test_only_the_next_few_attempts_have_folders_and_every_attempt_gets_them(pod):
+    gate = pod.folder / "gate"
+    steps = [step_name(number) for number in range(1, 61)]
+    install(pod.shell, pod.folder)
+    pod.start(f'until [ -f {gate} ]; do sleep 0.05; done; echo >"$FLEETD_OUT/a"; echo >"$FLEETD_CHECKPOINT/b"')
+    pod.send(stage=dict.fromkeys(steps, Staged({})))
+    wait_for(lambda: steps[0] in pod.report().markers)
+    assert [pod.out(step).exists() for step in (steps[1], steps[-1])] == [True, False]
+    gate.touch()
+    pod.ended(steps[-1])
+    markers = pod.report().markers
+    assert all(markers[step].passed and (pod.out(step) / "a").exists() for step in steps)
+
+
 def test_a_report_has_every_marker_even_if_grep_fails(pod):
     install(pod.shell, pod.folder)
     pod.start()

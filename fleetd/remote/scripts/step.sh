@@ -7,7 +7,7 @@
 
 SHORT_CELL_STATUS=9
 FULL_DISK_STATUS=10
-FOLDERS_AT_ONCE=50 # two for each step
+STEPS_PER_MKDIR=25
 
 # select_step STEP: sets the variables that name the step's files.
 select_step() {
@@ -274,7 +274,7 @@ create_step_folders() (
     cd "$data" || exit
     set -- "attempts/$step/out" "checkpoints/$step/out"
     for staged in spool/*; do
-        [ $# -lt "$FOLDERS_AT_ONCE" ] || break
+        [ $(($# / 2)) -lt "$STEPS_PER_MKDIR" ] || break
         next_step=${staged#spool/}
         if [ ! -f "$staged" ] || is_claimed "$next_step"; then continue; fi
         set -- "$@" "attempts/$next_step/out" "checkpoints/$next_step/out"
