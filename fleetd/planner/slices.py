@@ -267,7 +267,8 @@ class Assigner:
             return any(part.timeline.pod and not part.timeline.pod.waiting for part in takers)
         if len(pool.queue) <= sum(part.room for part in takers):
             return True
-        return any(part.room >= _REFILL_CELLS for part in takers)
+        shortest = pool.queue[-1]
+        return any(part.room >= _REFILL_CELLS and part.timeline.fits(shortest) for part in takers)
 
     def _assignments(self) -> Iterator[Assign]:
         for pod in self._ready:

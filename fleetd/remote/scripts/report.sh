@@ -14,7 +14,8 @@ print_report() {
 }
 
 # Prints "markers/STEP:MARKER" for each marker. A pod may have hundreds, and `read` takes one byte at a time, so grep
-# goes first. If grep fails, as it may when memory is short, the shell reads them: a missing marker means a lost attempt.
+# goes first. If grep fails, as it may when memory is short, the shell reads them: a missing marker means a lost
+# attempt.
 print_markers() {
     if marker_lines=$(cd "$data" && unset GREP_OPTIONS && exec grep -rs . markers); then
         printf '%s\n' "$marker_lines"
