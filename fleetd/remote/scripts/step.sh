@@ -269,7 +269,8 @@ run_check() {
 
 has_step_folders() { [ -d "$step_folder/out" ] && [ -d "$data/checkpoints/$step/out" ]; }
 
-# One mkdir serves the next few attempts too. Not all that are waiting: after a cancel, each folder has to be deleted.
+# Creates the folders of this step and of the next few attempts, which saves each of those a process. Creating them for
+# every waiting attempt would slow down a cancel, which has to delete them.
 create_step_folders() (
     cd "$data" || exit
     set -- "attempts/$step/out" "checkpoints/$step/out"
