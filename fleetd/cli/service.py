@@ -33,7 +33,7 @@ def serve(lock_fd: int | None, *, foreground: bool) -> int:
     # The planner's matrices are small, and idle BLAS threads would spin.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # Collect garbage more often than a command does, so that no single collection blocks the event loop.
-    gc.set_threshold(50_000, 50, 100)
+    gc.set_threshold(10_000, 250, 100)
     import anyio
     import structlog
 
@@ -57,7 +57,9 @@ def serve(lock_fd: int | None, *, foreground: bool) -> int:
         say(f"Serving {home.path}; the log is {home.log}")
 
     async def run() -> None:
-        await Daemon(home, lock, listen, foreground=foreground).serve()
+        daemon = Daemon(home, lock, listen, foreground=foreground)
+        gc.freeze()  # what is loaded by now stays for good, and no collection need look through it again
+        await daemon.serve()
 
     anyio.run(run)
     return 0

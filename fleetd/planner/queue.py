@@ -17,13 +17,21 @@ from fleetd.shared.spec import Past, RunSpec
 
 # Ends any moving back and forth. It is high because a short cell gives way each time that a long one moves forward.
 _MOST_MOVES = 100
-_MOST_STORED_RESULTS = 5000  # learned from when a run is loaded; more would take seconds, and barely change the fit
+_MOST_STORED_RESULTS = 2500  # learned from when a run is loaded; more would slow a restart, and barely change the fit
 _NEWS = 0.05  # the part by which the results must grow before the model is fitted again
 _REFIT_SECONDS_A_CELL = 2e-5  # keeps fitting to a small part of the time on a large grid
 
 
 def _fingerprint(content: object) -> int:
     return int(hashlib.sha256(json.dumps(content).encode()).hexdigest()[:12], 16)
+
+
+def sample_to_learn_from(rows: Sequence[int]) -> Sequence[int]:
+    """Of a stored run's done cells. At random, because every nth cell of a grid may have the same value on an axis."""
+    if len(rows) <= _MOST_STORED_RESULTS:
+        return rows
+    chosen = np.random.default_rng(0).choice(len(rows), _MOST_STORED_RESULTS, replace=False)
+    return [rows[index] for index in np.sort(chosen).tolist()]
 
 
 class Queue:
@@ -203,18 +211,18 @@ class Queue:
     def learn_stored(
         self,
         rows: Sequence[int],
-        seconds: Sequence[float],
+        seconds: Sequence[float | None],
         gpus: Sequence[str],
         pods: Sequence[str],
         overlaps: Sequence[float],
     ) -> None:
-        """Learn from the done cells, `rows`. The other arguments have a value for every cell of the grid."""
+        """Count the done cells, `rows`, and learn from a sample of those whose `seconds` are given.
+
+        The other arguments have a value for every cell of the grid.
+        """
         self.finished.update(self._pools[list(rows)].tolist())
-        if len(rows) > _MOST_STORED_RESULTS:
-            # At random, because every nth cell of a grid may have the same value on an axis.
-            rows = sorted(np.random.default_rng(0).choice(rows, _MOST_STORED_RESULTS, replace=False).tolist())
-        for row in rows:
-            self._durations.learn(Timing(row, seconds[row], gpus[row], pods[row], overlap=overlaps[row]))
+        for row in sample_to_learn_from([row for row in rows if seconds[row] is not None]):
+            self._durations.learn(Timing(row, seconds[row] or 0, gpus[row], pods[row], overlap=overlaps[row]))
             self.passed_values.update(self.params[row].items())
 
     def forget_pod(self, name: str) -> None:

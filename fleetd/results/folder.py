@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import secrets
 import shutil
@@ -328,6 +329,17 @@ class ResultsFolder:
             self.out(folder).mkdir(parents=True, exist_ok=True)
             self.log(folder).write_text(log, encoding="utf-8")
         return folder
+
+    def without_manifest(self, folders: Mapping[int, str]) -> list[int]:
+        """The keys of the folders whose manifest can't be seen. Quick enough for a large grid, unlike pathlib."""
+        try:
+            top = os.open(self.path, os.O_RDONLY)
+        except OSError:
+            return list(folders)
+        try:
+            return [key for key, name in folders.items() if not os.access(f"{name}/{MANIFEST}", os.F_OK, dir_fd=top)]
+        finally:
+            os.close(top)
 
     def is_deleted(self, folder: str) -> bool:
         """False for a result that merely can't be read just now."""

@@ -1,35 +1,27 @@
 """The queries about cells and their shards."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import ColumnElement, Row, text, update
+from sqlalchemy import ColumnElement, Row, case, text, update
 from sqlmodel import col, func, select
 from sqlmodel.sql.expression import SelectOfScalar
 
 from fleetd.shared.spec import CellSpec, Result
 from fleetd.shared.states import SHOWN_CELL, CellState
 from fleetd.store.connection import Connection
+from fleetd.store.pages import is_consecutive
 from fleetd.store.shown import HAS_RESULT, shown
 from fleetd.store.tables import Cell, Run
 
 _KEYS_AT_ONCE = 10_000
-_PAGE_CELLS = 250
-CellPage = dict[str, Sequence[Any]]  # some cells' stored values, by column
-
-
-def parse_column(texts: Iterable[str], *, numbers_as_text: bool = False) -> list[Any]:
-    """The values of a JSON column. One call for the page is several times faster than one for each cell."""
-    number = str if numbers_as_text else None
-    values: list[Any] = json.loads(f"[{','.join(texts)}]", parse_float=number, parse_int=number)
-    return values
 
 
 def _among(keys: Sequence[int]) -> ColumnElement[bool]:
     """`keys` are in order. They are nearly always consecutive, and a range is much faster than a list."""
-    if keys and keys[-1] - keys[0] + 1 == len(keys):
+    if is_consecutive(keys):
         return (col(Cell.key) >= keys[0]) & (col(Cell.key) <= keys[-1])
     return col(Cell.key).in_(keys)
 
@@ -43,6 +35,10 @@ def state_before_result(cell: CellSpec) -> CellState:
     return CellState.SPLIT if cell.sharded_cell == cell.id else CellState.QUEUED
 
 
+# SQL for whether planning must know more of a cell than its values, estimate, variant and state.
+IS_UNUSUAL = "(failed_on NOT NULL OR runs_alone OR sharded_cell = id)"
+
+
 class Outline(NamedTuple):
     """What planning needs of a run's cells, a column at a time."""
 
@@ -50,7 +46,7 @@ class Outline(NamedTuple):
     estimate: Sequence[float | None]
     variant: Sequence[int]
     state: Sequence[str]
-    seconds: Sequence[float]
+    seconds: Sequence[float | None]
     gpu: Sequence[str]
     pod: Sequence[str]
     failed_on: Sequence[str | None]
@@ -134,43 +130,6 @@ class CellQueries(Connection):
             rows,
         )
 
-    def cell_pages(
-        self,
-        run_id: str,
-        columns: Sequence[str],
-        *,
-        state: CellState | None = None,
-        size: int = _PAGE_CELLS,
-        removed: bool = False,
-        as_shown: bool = False,
-        shards: bool = False,
-        with_result: bool = False,
-    ) -> Iterator[CellPage]:
-        """In the order of the grid, with JSON left as text. Each page is its own query, so the caller may await.
-
-        `as_shown` gives the values that users see. `shards` adds the rows of shards. `with_result` takes only the
-        cells that are done, or whose shards all are. With that or `state`, a page may be empty, so that the caller can
-        pause in a long stretch of other cells.
-        """
-        selected = map(shown, columns) if as_shown else columns
-        only = HAS_RESULT if with_result else "1" if shards else "shard IS NULL"
-        ((first, last),) = self._plain_rows("SELECT min(key), max(key) FROM cell WHERE run_id = ?", run_id)
-        # The + keeps SQLite from using the index on run_id, which would make it read the whole run for each page.
-        query = (
-            f"SELECT {', '.join(selected)} FROM cell WHERE key >= ?1 AND key < ?2 AND +run_id = ?3 "
-            f"AND (?4 IS NULL OR state = ?4) AND (?5 OR state != 'removed') AND {only} ORDER BY key"
-        )
-        for start in range(first, last + 1, size) if first is not None else ():
-            if rows := self._plain_rows(query, start, start + size, run_id, state and state.value, removed):
-                yield dict(zip(columns, zip(*rows, strict=True), strict=True))
-            elif (state or with_result) and start + size <= last:
-                yield dict.fromkeys(columns, ())
-
-    def cell_keys(self, run_id: str) -> list[int]:
-        """In the order of the grid."""
-        ((keys,),) = self._plain_rows("SELECT group_concat(key) FROM cell WHERE run_id = ?", run_id)
-        return sorted(map(int, keys.split(","))) if keys else []
-
     def cells_by_key(self, keys: Iterable[int]) -> dict[int, Cell]:
         return {cell.key: cell for cell in self._session.exec(select(Cell).where(col(Cell.key).in_(list(keys))))}
 
@@ -226,9 +185,11 @@ class CellQueries(Connection):
             by_state = f"SELECT {shown('state')}, count(*) FROM cell WHERE run_id = ? AND shard IS NULL GROUP BY 1"
             found = dict(self._plain_rows(by_state, run_id))
             return {state.value: found.get(state, 0) for state in SHOWN_CELL}
-        query = select(Cell.state, func.count()).where(Cell.run_id == run_id).group_by(Cell.state)
-        stored = dict(self._session.exec(query).all())
-        counts = {state.value: stored.get(state, 0) for state in SHOWN_CELL}
+        # A count for each state takes half as long as GROUP BY.
+        each = (f"(SELECT count(*) FROM cell WHERE run_id = :run AND state = '{state}')" for state in SHOWN_CELL)
+        self._session.flush()
+        numbers = self._session.connection().exec_driver_sql(f"SELECT {', '.join(each)}", {"run": run_id}).one()
+        counts = {state.value: number for state, number in zip(SHOWN_CELL, numbers, strict=True)}
         for state, number in self.count_unscored(run_id).items():
             counts[state] += number
             counts[CellState.DONE] -= number
@@ -264,8 +225,8 @@ class CellQueries(Connection):
     def close_queue(self, keys: Sequence[int], *, tried: CellState, why: str | None) -> None:
         """Of these cells, the queued ones become `tried` if they have an error, and cancelled if not."""
         queued = update(Cell).where(_among(keys), col(Cell.state) == CellState.QUEUED)
-        self._session.exec(queued.where(col(Cell.error).is_not(None)).values(state=tried))
-        self._session.exec(queued.values(state=CellState.CANCELLED, error=why))
+        state = case((col(Cell.error).is_(None), CellState.CANCELLED.value), else_=tried.value)
+        self._session.exec(queued.values(state=state, error=func.coalesce(Cell.error, why)))
 
     def requeue(self, run_id: str, keys: Sequence[int] | None = None) -> None:
         """Queue the run's failed and cancelled cells again, or only those that are among `keys`."""

@@ -7,11 +7,13 @@ from sqlmodel import col, func, select
 
 from fleetd.shared.states import PodState, RunState
 from fleetd.store.cells import CellQueries
+from fleetd.store.changes import ChangeQueries
+from fleetd.store.pages import PageQueries
 from fleetd.store.pods import PodQueries
 from fleetd.store.tables import Cell, Event, Lease, Notice, Pod, Run, Sample
 
 
-class Store(CellQueries, PodQueries):
+class Store(CellQueries, ChangeQueries, PageQueries, PodQueries):
     def run(self, run_id: str) -> Run | None:
         return self._session.get(Run, run_id)
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from fleetd.billing.ledger import Interval, Ledger
+from fleetd.store.shown import shown
 from tests.sim.broken import Broken, require
 from tests.sim.shards import check_sharded_cells, unit_name
 
@@ -147,12 +148,26 @@ class Promises:
         for name, rate, nonce in self.query("select name, rate, nonce from pod"):
             self._check_bill(name, rate, nonce)
         self._check_cell_costs()
+        self._check_tables()
         for cell, folder, metrics, _ in self._done_cells():
             require(self._stored(folder) == self._verified[cell], "promise 3: a verified result changed")
             require(json.loads(metrics) == json.loads(self._verified[cell]), "promise 3: the table is not the result")
         check_sharded_cells(self, self._verified, at_end=True)
         unfinished = "select 1 from attempt where state in ('waiting', 'running', 'ended', 'fetched')"
         require(not self.query(unfinished), "an open attempt")
+
+    def _check_tables(self):
+        """Each folder's results.json shows the cells of its latest run as they ended, in order, and no removed one."""
+        for run_id, results, _ in self.query("select id, results, max(number) from run group by results"):
+            rows = json.loads(Path(results, "results.json").read_bytes())["rows"]
+            names = ("id", "state", "attempts", "seconds", "cost", "error")
+            cells = "from cell where run_id = ? and shard is null and state != 'removed' order by key"
+            stored = self.query(f"select {', '.join(map(shown, names))} {cells}", run_id)
+            written = [tuple(row[name] for name in names) for row in rows]
+            require(written[: len(stored)] == stored, "the table does not show the cells as they ended")
+            ((carried,),) = self.query("select json_extract(spec, '$.carried') from run where id = ?", run_id)
+            others = {row["id"] for row in rows[len(stored) :]}
+            require(others <= set(json.loads(carried)), "the table shows a cell that the run does not have")
 
     def _check_bill(self, name, known_rate, nonce):
         (low, high), bill = self.ledger_of(name).cost(self.now()), self.bill_of(name)

@@ -18,9 +18,9 @@ def two_runs(h, monkeypatch):
     """The errors go into the run `sim`. It has a provider to itself, so that its listing can fail alone."""
     write_table, list_pods = results_table.write_table, SimProvider.pods
 
-    async def faulty_write_table(run, pause):
+    async def faulty_write_table(run, pace):
         h.raise_bug("table", run.spec.name)
-        await write_table(run, pause)
+        await write_table(run, pace)
 
     async def faulty_listing(provider, expected):
         if provider._name == OTHER:

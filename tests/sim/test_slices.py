@@ -5,6 +5,7 @@ from collections import Counter
 import anyio
 import pytest
 
+from fleetd.daemon.controllers import connection
 from fleetd.shared.spec import Needs, Variant
 from tests.sim.closed_laptop import close_the_laptop
 from tests.sim.cloud import PRICE, SimLink
@@ -122,3 +123,24 @@ def test_a_full_fleet_holds_no_money_back_for_a_pool_in_its_canary(h):
     long_cells = {f"c{n}" for n in range(1, 18, 2)}
     assert long_cells <= ended and len(ended - long_cells) == 1, "the other pool had only its canary cell"
     assert h.state == "done" and h.spend <= budget
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_a_cancel_gives_a_large_slice_back_in_parts(h, monkeypatch, crashes):
+    monkeypatch.setattr(connection, "_GIVEN_BACK_AT_ONCE", 5)
+
+    def waiting():
+        return h.query("select count(*) from attempt where state = 'waiting'")[0][0]
+
+    async def script():
+        await h.until(lambda: h.count("done") and waiting() > 20)
+        before = waiting()
+        h.cancel()
+        await h.until(lambda: waiting() < before - 1, step=0.0005)
+        assert waiting() > 5
+        if crashes:
+            h.kill()
+
+    h.grid([100] * 40, max_pods=1, canary=None)
+    h.play(script)
+    assert (h.state, h.count("done"), h.count("cancelled"), h.cloud.live) == ("cancelled", 1, 39, [])

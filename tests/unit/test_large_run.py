@@ -12,6 +12,7 @@ import pytest
 
 from fleetd.daemon.runtime import real_runtime
 from fleetd.daemon.state.fleet import Fleet
+from fleetd.daemon.transfer import results_table
 from fleetd.daemon.transfer.results_table import find_deleted, results_json, write_table
 from fleetd.results.folder import MANIFEST
 from fleetd.results.locked_folder import LockedFolder
@@ -113,6 +114,75 @@ def test_the_table_gains_a_column_when_a_row_has_notes(fleet, metric, heading):
     assert run.folder.stored_rows()[-1]["notes"] == notes
     assert json.loads(anyio.run(results_json, fleet.store, run.row))[-1]["notes"] == notes
     run.folder.unlock()
+
+
+def written_states(run):
+    """By the cell's id, from results.json and results.csv, which must agree."""
+    anyio.run(write_table, run)
+    rows = [(row["id"], row["state"]) for row in run.folder.stored_rows()]
+    lines = csv.DictReader(io.StringIO((run.folder.path / "results.csv").read_text(encoding="utf-8")))
+    assert [(line["id"], line["state"]) for line in lines] == rows
+    return rows
+
+
+def test_a_row_leaves_the_table_with_its_cell_and_comes_back_in_its_place(fleet):
+    run, store = load(fleet, [replace(cell, result=result(1)) for cell in queued(600)]), fleet.store
+    with store.transaction():
+        store.set_cells([run.keys[0]], state=CellState.REMOVED)
+        store.take_as_done({run.keys[300]: result(1, rare=1).model_copy(update={"notes": ("partial: 1 of 2",)})})
+    everything = [(f"id{number}", "done") for number in range(600)]
+    assert written_states(run) == everything[1:]
+    with store.transaction():
+        store.set_cells([run.keys[0]], state=CellState.DONE)
+    assert written_states(run) == everything
+    with store.transaction():
+        store.set_cells([run.keys[5]], state=CellState.REMOVED)
+    assert written_states(run) == everything[:5] + everything[6:]
+    with store.transaction():
+        store.set_cells([run.keys[300]], state=CellState.REMOVED)
+    assert len(written_states(run)) == 598
+    header = (run.folder.path / "results.csv").read_text().partition("\n")[0]
+    assert "rare" not in header and "notes" not in header
+    run.folder.unlock()
+
+
+def test_a_table_that_was_interrupted_loses_no_change(fleet, monkeypatch):
+    run, store = load(fleet, queued(600)), fleet.store
+    written_states(run)
+    with store.transaction():
+        store.cells_by_key([run.keys[7]])[run.keys[7]].state = CellState.RUNNING
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(results_table, "csv_lines", lambda columns: 1 / 0)
+        anyio.run(write_table, run)
+    with store.transaction():
+        store.fail_cells([run.keys[599]], "no luck")
+    assert [row for row in written_states(run) if row[1] != "queued"] == [("id7", "running"), ("id599", "failed")]
+    run.folder.unlock()
+
+
+def test_only_the_changed_cells_of_the_run_that_asks_are_read_again(fleet):
+    run, other, store = load(fleet, queued(10)), load(fleet, queued(10)), fleet.store
+    assert store.take_changed_cells(run.id) == store.take_changed_cells(other.id) == set()
+    with store.transaction():
+        store.fail_cells([run.keys[2], other.keys[3]], "no luck")
+    assert store.take_changed_cells(run.id) == {run.keys[2]}
+    assert store.take_changed_cells(run.id) == set()
+    assert store.take_changed_cells(other.id) == {other.keys[3]}
+
+
+def test_a_loaded_run_learns_its_durations_and_knows_its_unusual_cells(fleet):
+    cells = [CellSpec(id=f"id{n}", params={"n": f"n{n}", "size": "ab"[n % 2]}) for n in range(6000)]
+    done = [replace(cell, result=result(30 if cell.params["size"] == "a" else 300)) for cell in cells[:-4]]
+    run, store = load(fleet, done + cells[-4:]), fleet.store
+    with store.transaction():
+        store.set_cells([run.keys[-1]], failed_on="pod-1")
+        store.set_cells([run.keys[-2]], runs_alone=True)
+    queue = anyio.run(fleet.load, run.row, run.folder, Credentials(), {}).queue
+    queue.refit([], 0)
+    works = [queue.work(place) for place in range(5996, 6000)]
+    assert [work.weight for work in works] == pytest.approx([10, 100, 10, 100], rel=0.01)
+    assert [work.failed_on for work in works] == [None, None, None, "pod-1"]
+    assert (queue._alone, queue.finished[0], len(queue)) == ({5998}, 5996, 4)
 
 
 def test_a_loaded_run_counts_every_done_cell_and_finds_the_deleted_ones(fleet):

@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+import anyio
+
 from fleetd.billing.reserve import FORCE_MARGINS, grace, park_in, seconds_bought, self_stop_in
 from fleetd.daemon.controllers import jobs
 from fleetd.daemon.controllers.catching_up import CatchingUp
@@ -14,6 +16,7 @@ from fleetd.daemon.controllers.service_log import ServiceLog
 from fleetd.daemon.controllers.upload import Upload
 from fleetd.daemon.state import events, shares, stop_times
 from fleetd.daemon.state.apply import apply
+from fleetd.daemon.state.paging import PAUSE_SECONDS
 from fleetd.daemon.state.pod import LiveAttempt, LivePod
 from fleetd.daemon.transfer.checkpoints import Checkpoints
 from fleetd.daemon.transfer.failure_text import describe_failure, quote_step_log
@@ -31,6 +34,7 @@ from fleetd.shared.text import mask, printable
 
 _LAUNCH_SECONDS = 10  # for an idle runner to start a staged cell
 _FORGET_SECONDS = 1  # deleting fetched files waits this long for other orders, or for more to delete
+_GIVEN_BACK_AT_ONCE = 200  # attempts, so that halting a pod with a large slice does not hold up the loop
 _RESEND_SECONDS = 1  # after the pod's disk had no room for an order
 _LONGEST_RENEWAL_SECONDS = 60
 _LOG_BYTES = 2**18
@@ -246,6 +250,9 @@ class ConnectionController:
         # Otherwise the halt is sent again, once the checkpoint is copied.
         if orders.halt and not self._last_checkpoint.is_holding:
             self._halted = True
+            while len(waiting := pod.attempts_in(AttemptState.WAITING)) > _GIVEN_BACK_AT_ONCE:
+                apply(events.WaitingGivenBack(pod, waiting[:_GIVEN_BACK_AT_ONCE]))
+                await anyio.sleep(PAUSE_SECONDS)
             apply(events.Halted(pod))
             for attempt in running:
                 if attempt.row.state == AttemptState.RETURNED:

@@ -34,10 +34,16 @@ T = TypeVar("T")
 _TICK_SECONDS = (0.25, 5.0)  # between plans when nothing happens: the least, and the most
 _LARGE_FLEET = 400  # pods; from here on ticks are half as frequent
 _LONG_ROUND_SECONDS = 0.1  # a longer one means that the process was frozen
+_SLOW_REFIT_SECONDS = 0.01  # after a longer one, other tasks get a turn before the plan is made
 _REST_SECONDS_A_POD = 0.001  # news is gathered for a moment, so that planning takes a small part of the time
 _END_TIME_POLL_SECONDS = 0.02
 _REPEAT_SECONDS = 1800  # before the same reason for waiting is logged again
 _VERIFY_GRACE_SECONDS = 60  # how long a cancelled run waits for `verify`
+
+
+def _pause_after(began: float) -> float:
+    """As long as the work that started at `began` took, so that a command's request can be answered in between."""
+    return min(_LONG_ROUND_SECONDS, anyio.current_time() - began)
 
 
 class RunController:
@@ -110,11 +116,14 @@ class RunController:
         run = self._run
         while True:
             began = anyio.current_time()
+            # The tick finds out whether the machine has slept, in which case running cells say nothing.
+            apply(events.Ticked(run), events.RefitDue(run))
+            if (pause := _pause_after(began)) > _SLOW_REFIT_SECONDS:
+                await anyio.sleep(pause)
+                began = anyio.current_time()
             if finish := self._step(tasks):
                 return finish
-            # Pause for as long as the round took, so that a command's request can be answered between two rounds.
-            took = min(_LONG_ROUND_SECONDS, anyio.current_time() - began)
-            await anyio.sleep(max(_REST_SECONDS_A_POD * len(run.pods), took))
+            await anyio.sleep(max(_REST_SECONDS_A_POD * len(run.pods), _pause_after(began)))
             await run.wakeup.wait(self._tick_seconds())
 
     def _tick_seconds(self) -> float:

@@ -65,6 +65,10 @@ class Ticked(RunEvent, Routine):
     """Time has passed. If it was much, the machine has slept."""
 
 
+class RefitDue(RunEvent, Routine):
+    """The model of durations may have something to learn."""
+
+
 class PlanDue(RunEvent, Routine):
     """The planner is about to be asked."""
 
@@ -333,6 +337,13 @@ class TimersChosen(PodEvent, Routine):
     """Stored before the timers are sent, so that the pod never bills past what the database says."""
 
     stop_in: float  # seconds
+
+
+@dataclass
+class WaitingGivenBack(PodEvent):
+    """Some of a halted pod's attempts that never began. `Halted` follows, and gives back the rest."""
+
+    attempts: Sequence[LiveAttempt]
 
 
 class Halted(PodEvent):

@@ -1,13 +1,14 @@
 """All the live runs of one home, and the changes that make a run live."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 import anyio
 
 from fleetd.daemon.runtime import Runtime
 from fleetd.daemon.state import cell_edits, events, intake, load, scores, unrecorded
 from fleetd.daemon.state.account import Account
-from fleetd.daemon.state.apply import apply
+from fleetd.daemon.state.apply import Reloading, apply
 from fleetd.daemon.state.credentials import CredentialStore
 from fleetd.daemon.state.next_bundle import take_staged_bundle
 from fleetd.daemon.state.paging import paced
@@ -20,8 +21,8 @@ from fleetd.shared.handover import Handover
 from fleetd.shared.offers import Listed
 from fleetd.shared.spec import Credentials, Result, Submission
 from fleetd.shared.states import RunState
-from fleetd.store.cells import CellPage
 from fleetd.store.database import Store
+from fleetd.store.pages import CellPage
 from fleetd.store.pods import LeasedPod
 from fleetd.store.tables import Notice, Run
 
@@ -132,8 +133,9 @@ class Fleet:
     ) -> LiveRun:
         if queue is None:
             await cell_edits.write_all(self.store, row)
-            queue = await intake.load_queue(self.runtime, self.store, row)
-        keys = (await intake.read_columns(self.store, row.id, ["key"]))["key"]
+            keys, queue = await intake.load_queue(self.runtime, self.store, row)
+        else:
+            keys = (await intake.read_columns(self.store, row.id, ["key"]))["key"]
         run = LiveRun(self.runtime, self.store, row, folder, credentials, accounts, keys, queue)
         run.may_verify = not self.passive
         take_staged_bundle(self.runtime.home, row.id, run.revision.version)
@@ -142,8 +144,11 @@ class Fleet:
             await anyio.sleep(0)
         load.take_held_cells(run)
         if not run.is_keeping:
-            async for unscored in paced(scores.keys_to_score(run, with_failed=not self.passive)):
-                apply(events.ScoresWanted(run, unscored))
+            with suppress(Reloading):
+                async for unscored in paced(scores.keys_to_score(run, with_failed=not self.passive)):
+                    apply(events.ScoresWanted(run, unscored))
+        if run.fatal_error:
+            raise run.fatal_error  # so that the user is shown the cause
         self.runs[row.id] = run
         return run
 

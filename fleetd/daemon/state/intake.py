@@ -1,7 +1,9 @@
 """Takes in a run's cells a page at a time, so that a large grid does not hold up the pods of other runs."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,12 @@ import anyio
 
 from fleetd.daemon.runtime import Runtime
 from fleetd.daemon.state.paging import paced
-from fleetd.planner.queue import Queue
+from fleetd.planner.queue import Queue, sample_to_learn_from
 from fleetd.shared.shards import stored_rows
 from fleetd.shared.spec import CELL_PAGE, PAGE_CELLS, CellSpec, Past, RunSpec, Submission
-from fleetd.store.cells import Outline, parse_column
+from fleetd.store.cells import IS_UNUSUAL, Outline
 from fleetd.store.database import Store
+from fleetd.store.pages import parse_params
 from fleetd.store.tables import Run
 
 _BETWEEN_PAGES = 0.002  # enough for a whole request to be served
@@ -37,9 +40,10 @@ def build_queue(spec: RunSpec, cells: Outline, history: Sequence[Past]) -> Queue
         for place in removed:
             params[place], variants[place] = {axis: params[place].get(axis, "") for axis in axes}, 0
     queue = Queue(spec, params, cells.estimate, variants, history)
-    sharded = {place for place, cell in enumerate(cells.sharded_cell) if cell and cells.shard[place] is None}
+    places = range(len(params))
+    sharded = {place for place in compress(places, cells.sharded_cell) if cells.shard[place] is None}
     queue.leave_out([*removed, *sharded])
-    queue.run_alone(place for place, alone in enumerate(cells.runs_alone) if alone)
+    queue.run_alone(compress(places, cells.runs_alone))
     queued = [place for place, state in enumerate(cells.state) if state == "queued"]
     queue.put(queued)
     for place in filter(cells.failed_on.__getitem__, queued):
@@ -67,11 +71,32 @@ async def read_columns(
     columns: dict[str, list[Any]] = {name: [] for name in names}
     async for page in paced(store.cell_pages(run_id, names, size=_LOADED_AT_ONCE, removed=removed, shards=True)):
         for name, values in page.items():
-            columns[name] += parse_column(values) if name == "params" else values
+            columns[name] += parse_params(values) if name == "params" else values
     return columns
 
 
-async def load_queue(runtime: Runtime, store: Store, row: Run) -> Queue:
+async def _read_outline(store: Store, run_id: str) -> tuple[list[int], Outline]:
+    """The keys and the outline of a run's cells.
+
+    Most columns matter for only a few cells: those that are unusual, and the results to learn from. Reading them for
+    the others would double the time, so there they are None.
+    """
+    columns = await read_columns(store, run_id, ["key", "params", "estimate", "variant", "state", IS_UNUSUAL])
+    keys, unusual = columns.pop("key"), columns.pop(IS_UNUSUAL)
+    done = [place for place, state in enumerate(columns["state"]) if state == "done" and not unusual[place]]
+    wanted = sorted([*compress(keys, unusual), *(keys[place] for place in sample_to_learn_from(done))])
+    others = [name for name in Outline._fields if name not in columns]
+    columns |= {name: [None] * len(keys) for name in others}
+    async for page in paced(store.pages_by_key(wanted, ["key", *others])):
+        places = [bisect_left(keys, key) for key in page.pop("key")]
+        for name, values in page.items():
+            for place, value in zip(places, values, strict=True):
+                columns[name][place] = value
+    return keys, Outline(**columns)
+
+
+async def load_queue(runtime: Runtime, store: Store, row: Run) -> tuple[list[int], Queue]:
+    """The keys of a stored run's cells, and its queue."""
     spec, history = RunSpec.model_validate(row.spec), [Past(**past) for past in row.history]
-    columns = await read_columns(store, row.id, Outline._fields)
-    return await runtime.offload(partial(build_queue, spec, Outline(**columns), history))
+    keys, outline = await _read_outline(store, row.id)
+    return keys, await runtime.offload(partial(build_queue, spec, outline, history))

@@ -4,13 +4,12 @@ All of it is made a page at a time and a column at a time, which keeps a large g
 """
 
 import json
-import os
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, compress
+from itertools import chain, compress, repeat
 from json.encoder import encode_basestring_ascii as quoted
 from pathlib import Path
 from typing import Any
@@ -18,22 +17,20 @@ from weakref import WeakKeyDictionary
 
 import anyio
 
-from fleetd.daemon.state.paging import PAUSE_SECONDS, paced
+from fleetd.daemon.state.paging import BACKGROUND, FOREGROUND, PAUSE_SECONDS, Pace, paced
 from fleetd.daemon.state.run import LiveRun
 from fleetd.daemon.transfer.carried_rows import CarriedRows
 from fleetd.daemon.transfer.moved import Moved
-from fleetd.results.folder import MANIFEST
 from fleetd.results.table import csv_lines, tabulate, tabulate_columns, to_csv
 from fleetd.results.unpack import OUT
 from fleetd.shared.errors import DiskFull
 from fleetd.shared.states import CellState
-from fleetd.store.cells import CellPage, parse_column
 from fleetd.store.database import Store
+from fleetd.store.pages import CellPage, parse_column, parse_params
 from fleetd.store.tables import Run
 
 _COLUMNS = ("id", "params", "state", "metrics", "folder", "seconds", "cost", "attempts", "error", "gpu", "notes")
 _FILES_DELETED = "deleted: a later run replaced its files, and they have since been deleted"
-_BACKGROUND_PAUSE_SECONDS = 0.02  # while the run goes on, so that its pods and commands come first
 _LARGE_REPLY_BYTES = 2**20
 _BETWEEN_TABLES = 1
 _BETWEEN_TABLES_A_CELL = 0.0005  # so that rewriting a large table stays a small part of the daemon's time
@@ -41,8 +38,12 @@ _BETWEEN_TABLES_A_CELL = 0.0005  # so that rewriting a large table stays a small
 
 @dataclass
 class _Table:
-    """A table's rows, each under the hash of its cell's stored values, so that the next table can reuse them."""
+    """A run's rows, by the cell's key. A row is made again only when its cell has changed.
 
+    Every key of the run is there, in order. The rows of shards and of removed cells are empty.
+    """
+
+    stale: set[int] = field(default_factory=set)  # the keys whose rows are yet to be made, or made again
     header: list[str] = field(default_factory=list)
     axes: list[str] = field(default_factory=list)
     metrics: list[str] = field(default_factory=list)
@@ -50,6 +51,13 @@ class _Table:
     json: dict[int, str] = field(default_factory=dict)
     csv: dict[int, str] = field(default_factory=dict)
     metric_names: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    rows_with_notes: set[int] = field(default_factory=set)
+
+    def empty_rows(self, keys: Sequence[int]) -> None:
+        for texts in (self.json, self.csv):
+            texts.update(zip(keys, repeat("")))
+        self.metric_names.update(zip(keys, repeat(())))
+        self.rows_with_notes.difference_update(keys)
 
 
 _last_tables: WeakKeyDictionary[LiveRun, _Table] = WeakKeyDictionary()
@@ -114,68 +122,75 @@ def _names(groups: Iterable[Iterable[str]]) -> list[str]:
 
 def _parsed(page: CellPage) -> CellPage:
     """The CSV shows a number as JSON does, so numbers need not be parsed and formatted again."""
-    return page | {name: parse_column(page[name], numbers_as_text=True) for name in ("params", "metrics", "notes")}
+    parsed = {name: parse_column(page[name], numbers_as_text=True) for name in ("metrics", "notes")}
+    return page | parsed | {"params": parse_params(page["params"])}
 
 
-async def _make_table(run: LiveRun, earlier: CarriedRows, pause: float) -> _Table:
-    """The table of the run's own cells, with the columns that the `earlier` rows need too."""
-    last, table = _last_tables.get(run, _Table()), _Table()
-    changed: deque[tuple[list[int], CellPage]] = deque()
+async def _make_json_rows(run: LiveRun, table: _Table, pace: Pace) -> deque[CellPage]:
+    """Make the stale rows' JSON. Returns their cells, from which the CSV is made once its columns are known."""
+    table.empty_rows(stale := sorted(table.stale))
+    pages: deque[CellPage] = deque()
     shapes: dict[tuple[str, ...], tuple[str, ...]] = {}  # most cells have the same metrics, and share one tuple
-    table.with_notes = earlier.has_notes
-    async for stored in paced(run.store.cell_pages(run.id, ("key", *_COLUMNS), as_shown=True), pause):
-        hashes = list(map(hash, zip(*stored.values(), strict=True)))
-        table.with_notes = table.with_notes or set(stored["notes"]) != {"[]"}
-        for each in hashes:
-            table.json[each] = last.json.get(each, "")
-            table.csv[each] = last.csv.get(each, "")
-            table.metric_names[each] = last.metric_names.get(each, ())
-        if any(is_new := [each not in last.json for each in hashes]):
-            hashes = list(compress(hashes, is_new))
-            stored = {name: list(compress(values, is_new)) for name, values in stored.items()}
-            page = _parsed(stored)
-            lines = _json_rows(stored | {"params": _params_json(page["params"])}, "")
-            names = [shapes.setdefault(shape, shape) for shape in map(tuple, page["metrics"])]
-            table.json.update(zip(hashes, lines, strict=True))
-            table.metric_names.update(zip(hashes, names, strict=True))
-            changed.append((hashes, page))
+    async for stored in paced(run.store.pages_by_key(stale, ("key", *_COLUMNS), as_shown=True), pace):
+        if not (keys := stored["key"]):
+            continue
+        pages.append(page := _parsed(stored))
+        lines = _json_rows(stored | {"params": _params_json(page["params"])}, "")
+        names = [shapes.setdefault(shape, shape) for shape in map(tuple, page["metrics"])]
+        table.json.update(zip(keys, lines, strict=True))
+        table.metric_names.update(zip(keys, names, strict=True))
+        table.rows_with_notes.update(compress(keys, page["notes"]))
+    return pages
+
+
+async def _make_table(run: LiveRun, earlier: CarriedRows, pace: Pace) -> _Table:
+    """The table of the run's own cells, with the columns that the `earlier` rows need too.
+
+    Make one call at a time. If it is interrupted, its rows stay stale, and the next call makes them.
+    """
+    table = _last_tables.setdefault(run, _Table())
+    new_keys = run.keys[len(table.json) :]
+    table.stale.update(new_keys, run.store.take_changed_cells(run.id))
+    pages = await _make_json_rows(run, table, pace)
 
     table.axes = _names([run.queue.params[0], earlier.axes])
     table.metrics = _names([earlier.metrics, *dict.fromkeys(table.metric_names.values())])
-    table.header, _ = tabulate([], table.metrics, table.axes, with_notes=table.with_notes)
-    if last.header and last.header != table.header:
-        _last_tables.pop(run, None)
-        return await _make_table(run, earlier, pause)
+    table.with_notes = earlier.has_notes or bool(table.rows_with_notes)
+    header, _ = tabulate([], table.metrics, table.axes, with_notes=table.with_notes)
+    if table.header and table.header != header:
+        del _last_tables[run]
+        return await _make_table(run, earlier, pace)
+    table.header = header
     # Each page is freed once it is used, because freeing them all at once would hold up the loop.
-    async for _page in paced(range(len(changed)), pause):
-        hashes, page = changed.popleft()
+    async for _page in paced(range(len(pages)), pace):
+        page = pages.popleft()
         if not table.with_notes:
             del page["notes"]
-        table.csv.update(zip(hashes, csv_lines(tabulate_columns(page, table.metrics, table.axes)), strict=True))
-    _last_tables[run] = table
+        table.csv.update(zip(page["key"], csv_lines(tabulate_columns(page, table.metrics, table.axes)), strict=True))
+    table.stale = set()
     return table
 
 
-async def write_table(run: LiveRun, pause: float = PAUSE_SECONDS) -> None:
+async def write_table(run: LiveRun, pace: Pace = FOREGROUND) -> None:
     if not run.spec.writes_table or run.revision.unwritten:
         return
     with suppress(DiskFull):
         version, earlier = run.revision.version, await _carried(run)
-        table = await _make_table(run, earlier, pause)
+        table = await _make_table(run, earlier, pace)
         if version != run.revision.version:
             return  # it could lack rows that the update carries over; the update has asked for another table
 
         def write() -> None:
             carried = earlier.csv(table.metrics, table.axes, with_notes=table.with_notes)
             csv = [to_csv([table.header]), *table.csv.values(), *carried]
-            run.folder.write_table(csv, [*table.json.values(), *earlier.json])
+            run.folder.write_table(csv, [*filter(None, table.json.values()), *earlier.json])
 
         await run.runtime.offload(write)
 
 
 async def keep_table(run: LiveRun) -> None:
     while True:
-        await write_table(run, _BACKGROUND_PAUSE_SECONDS)
+        await write_table(run, BACKGROUND)
         await anyio.sleep(_BETWEEN_TABLES + len(run.keys) * _BETWEEN_TABLES_A_CELL)
         await run.table_wakeup.wait()
 
@@ -196,9 +211,7 @@ async def find_deleted(run: LiveRun) -> list[int]:
 
     def scan() -> list[int]:
         folder.require()
-        # Without pathlib, which would take several times as long as the system calls do.
-        top = str(folder.path)
-        unseen = [key for key, name in done.items() if not os.access(f"{top}/{name}/{MANIFEST}", os.F_OK)]
+        unseen = folder.without_manifest(done)
         # The volume may have been away for a moment during the scan.
         folder.require()
         return [key for key in unseen if folder.is_deleted(done[key])]

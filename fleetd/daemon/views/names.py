@@ -9,7 +9,7 @@ from fleetd.daemon.state.paging import paced
 from fleetd.daemon.state.pod import LivePod
 from fleetd.shared.errors import UserError
 from fleetd.shared.text import count, describe, suggestion, variable_name
-from fleetd.store.cells import parse_column
+from fleetd.store.pages import parse_column
 from fleetd.store.tables import Cell, Pod, Run
 
 _LEAST_POD_WORD = 4  # a shorter word is too often the end of a pod's name by chance

@@ -19,8 +19,8 @@ from fleetd.results.table import leading_metrics
 from fleetd.shared.log_excerpt import failure_summary
 from fleetd.shared.states import UNFINISHED_ATTEMPT, AttemptState, CellState, PodState
 from fleetd.shared.text import printable
-from fleetd.store.cells import CellPage, parse_column
 from fleetd.store.database import Store
+from fleetd.store.pages import CellPage, parse_column
 from fleetd.store.pods import LeasedPod
 from fleetd.store.tables import Cell, Event, Run
 

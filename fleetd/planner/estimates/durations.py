@@ -162,7 +162,7 @@ class Durations:
         self._hardware_counts, self._earlier_hardware_counts = np.zeros(size), np.zeros(size)
         self._earlier_results: dict[int, tuple[Floats, float]] = {}
         self.count = 0
-        self._total_weight = 0.0  # `count`, with very short results counting for less
+        self._effective_count = 0.0  # `count`, with very short results counting for less
         # Ties are broken at random, so that the first cells to run differ on every axis.
         self._tie_breakers = np.random.default_rng(0).random(len(params)) * 1e-6
 
@@ -184,14 +184,15 @@ class Durations:
         """Add a result. `earlier` means that it came from other commands or files, so its scale may differ."""
         vector, target = self._vector(timing), _log(timing.seconds) - self._features.offset[timing.row]
         vector[self._earlier_column] = earlier
-        used = np.flatnonzero(vector)
-        weight = min(1, max(_MIN_SECONDS, timing.seconds) / _FULL_WEIGHT_SECONDS)
-        self._gram[np.ix_(used, used)] += weight * np.outer(vector[used], vector[used])
-        self._moment += weight * vector * target
-        self._sum_of_squares += weight * target**2
+        (used,) = vector.nonzero()
+        values = vector[used]
+        sample_weight = min(1, max(_MIN_SECONDS, timing.seconds) / _FULL_WEIGHT_SECONDS)
+        self._gram[used[:, None], used] += sample_weight * (values[:, None] * values)
+        self._moment += sample_weight * vector * target
+        self._sum_of_squares += sample_weight * target**2
         self._count_hardware(self._earlier_hardware_counts if earlier else self._hardware_counts, vector)
         self.count += 1
-        self._total_weight += weight
+        self._effective_count += sample_weight
         if earlier:
             self._earlier_results[timing.row] = vector, target
 
@@ -216,7 +217,7 @@ class Durations:
         # For each weight, the fraction that the results determine and the prior does not.
         determined = 1 - np.diag(covariance) * precision
         squared_error = self._sum_of_squares - 2 * weights @ self._moment + weights @ self._gram @ weights
-        degrees_of_freedom = max(0, self._total_weight - determined.sum()) + _PRIOR_NOISE_WEIGHT
+        degrees_of_freedom = max(0, self._effective_count - determined.sum()) + _PRIOR_NOISE_WEIGHT
         noise_variance = (max(0, squared_error) + _PRIOR_NOISE_WEIGHT * _PRIOR_NOISE**2) / degrees_of_freedom
         self._noise = max(_MIN_NOISE, math.sqrt(noise_variance))
         squares = (

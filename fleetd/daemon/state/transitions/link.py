@@ -246,6 +246,12 @@ def _give_up_cut(pod: LivePod) -> None:
 
 
 @transition.register
+def _waiting_given_back(event: events.WaitingGivenBack, now: float) -> None:
+    for attempt in event.attempts:
+        attempts.give_back(attempt)
+
+
+@transition.register
 def _halted(event: events.Halted, now: float) -> None:
     for attempt in list(event.pod.attempts.values()):
         if attempt.row.state != AttemptState.ENDED:

@@ -59,6 +59,11 @@ def _plan_due(event: events.PlanDue, now: float) -> None:
     run.planned_at = now
     updating.write_edits(run)
     parking.clear_duplicates(run)
+
+
+@transition.register
+def _refit_due(event: events.RefitDue, now: float) -> None:
+    run = event.run
     if run.queue.is_stale(now, now - run.row.created_at):
         # A pod that can't be heard may have ended its cell long ago.
         views = (pod_view(pod, now) for pod in run.pods.values() if pod.link)
