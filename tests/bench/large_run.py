@@ -6,6 +6,7 @@ import sqlite3
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from statistics import median
 
 import psutil
 
@@ -75,18 +76,36 @@ def _measure(user, *arguments):
     return f"{taken.result():.1f} s, {_daemon_cpu(user) - cpu:.1f} s of the daemon's CPU; longest stall {stall:.0f} ms"
 
 
+def _time_restart(user):
+    """The seconds of a `status` that has to start the daemon, the daemon's CPU time by then, and with its table."""
+    before = _table_time(user)
+    seconds, cpu = timed(user, "status"), _daemon_cpu(user)
+    wait_for(lambda: _table_time(user) != before)
+    with_table = _daemon_cpu(user)
+    user.kill_daemon()
+    return seconds, cpu, with_table
+
+
+def _stall_in_restart(user):
+    """Until the table is written. This has a restart of its own, because the probes cost the daemon CPU time."""
+    before = _table_time(user)
+    with ThreadPoolExecutor(1) as threads:
+        answered = threads.submit(user, "status")
+        while not (user.daemon_pid() or answered.done()):
+            time.sleep(0.02)
+        return longest_wait(user, lambda: answered.done() and _table_time(user) != before)
+
+
 def restart():
-    """The time is that of a `status` which has to start the daemon. The CPU and the stall include the first table."""
     for shape, done in SHAPES.items():
-        with _large_run(done) as user, ThreadPoolExecutor(1) as threads:
-            before = _table_time(user)
-            taken = threads.submit(timed, user, "status")
-            while not (user.daemon_pid() or taken.done()):
-                time.sleep(0.02)
-            stall = longest_wait(user, lambda taken=taken, before=before: taken.done() and _table_time(user) != before)
-            cpu = _daemon_cpu(user)
+        with _large_run(done) as user:
+            seconds, cpu, with_table = map(median, zip(*(_time_restart(user) for _ in range(3)), strict=True))
+            stall = _stall_in_restart(user)
             assert user.status()["cells"]["done"] == done
-        yield f"{shape}: {taken.result():.1f} s, {cpu:.1f} s of the daemon's CPU; longest stall {stall:.0f} ms"
+        yield (
+            f"{shape}: {seconds:.1f} s, {cpu:.1f} s of the daemon's CPU, and {with_table:.1f} s with the table; "
+            f"longest stall {stall:.0f} ms"
+        )
 
 
 def results():
