@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -221,9 +222,10 @@ class Queue:
         The other arguments have a value for every cell of the grid.
         """
         self.finished.update(self._pools[list(rows)].tolist())
-        for row in sample_to_learn_from([row for row in rows if seconds[row] is not None]):
-            self._durations.learn(Timing(row, seconds[row] or 0, gpus[row], pods[row], overlap=overlaps[row]))
-            self.passed_values.update(self.params[row].items())
+        self.passed_values.update(chain.from_iterable(self.params[row].items() for row in rows))
+        known = {row: took for row in rows if (took := seconds[row]) is not None}
+        for row in sample_to_learn_from(list(known)):
+            self._durations.learn(Timing(row, known[row], gpus[row], pods[row], overlap=overlaps[row]))
 
     def forget_pod(self, name: str) -> None:
         self._durations.forget_pod(name)

@@ -35,12 +35,16 @@ def state_before_result(cell: CellSpec) -> CellState:
     return CellState.SPLIT if cell.sharded_cell == cell.id else CellState.QUEUED
 
 
-# SQL for whether planning must know more of a cell than its values, estimate, variant and state.
+# SQL for whether a cell has failed on a pod, must run alone, or has shards.
 IS_UNUSUAL = "(failed_on NOT NULL OR runs_alone OR sharded_cell = id)"
 
 
 class Outline(NamedTuple):
-    """What planning needs of a run's cells, a column at a time."""
+    """What planning needs of a run's cells, a column at a time.
+
+    When a stored run is loaded, `seconds`, `gpu`, `pod` and `overlap` are None except in a sample of the done cells.
+    `failed_on`, `sharded_cell`, `shard` and `runs_alone` are then None except in the cells that `IS_UNUSUAL` selects.
+    """
 
     params: Sequence[dict[str, str]]
     estimate: Sequence[float | None]

@@ -59,7 +59,7 @@ class PageQueries(Connection):
     ) -> Iterator[CellPage]:
         """In the order of the grid, with JSON left as text. Each page is its own query, so the caller may await.
 
-        `as_shown` gives the values that users see. `shards` adds the rows of shards. With `state`, a page may be
+        `as_shown` gives the values that users see. `shards` and `removed` add those rows. With `state`, a page may be
         empty, so that the caller can pause in a long stretch of other cells.
         """
         selected = map(shown, columns) if as_shown else columns
@@ -93,7 +93,7 @@ class PageQueries(Connection):
     def pages_by_key(
         self, keys: Sequence[int], columns: Sequence[str], *, as_shown: bool = False
     ) -> Iterator[CellPage]:
-        """As `cell_pages`, for these keys, which are in order. `as_shown` leaves out shards and removed cells."""
+        """The rows with these keys, which are in order. `as_shown` gives only the rows and values that users see."""
         selected = ", ".join(map(shown, columns) if as_shown else columns)
         which = "state != 'removed' AND shard IS NULL" if as_shown else "1"
         for first in range(0, len(keys), _PAGE_CELLS):

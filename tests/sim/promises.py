@@ -1,7 +1,9 @@
 """What must hold in every history. The checks read the fake cloud and the database, never the daemon's memory."""
 
+import csv
 import json
 import re
+from collections import Counter
 from pathlib import Path
 
 from fleetd.billing.ledger import Interval, Ledger
@@ -157,17 +159,27 @@ class Promises:
         require(not self.query(unfinished), "an open attempt")
 
     def _check_tables(self):
-        """Each folder's results.json shows the cells of its latest run as they ended, in order, and no removed one."""
+        """Each folder's tables show the cells of its latest run as they ended, in order, and then only carried rows."""
         for run_id, results, _ in self.query("select id, results, max(number) from run group by results"):
-            rows = json.loads(Path(results, "results.json").read_bytes())["rows"]
-            names = ("id", "state", "attempts", "seconds", "cost", "error")
-            cells = "from cell where run_id = ? and shard is null and state != 'removed' order by key"
-            stored = self.query(f"select {', '.join(map(shown, names))} {cells}", run_id)
-            written = [tuple(row[name] for name in names) for row in rows]
-            require(written[: len(stored)] == stored, "the table does not show the cells as they ended")
+            rows, stored = json.loads(Path(results, "results.json").read_bytes())["rows"], self._rows_of(run_id)
+            require(rows[: len(stored)] == stored, "the table does not show the cells as they ended")
             ((carried,),) = self.query("select json_extract(spec, '$.carried') from run where id = ?", run_id)
-            others = {row["id"] for row in rows[len(stored) :]}
-            require(others <= set(json.loads(carried)), "the table shows a cell that the run does not have")
+            others = Counter(row["id"] for row in rows[len(stored) :])
+            require(others <= Counter(json.loads(carried)), "the table shows a cell that the run does not have")
+            with Path(results, "results.csv").open(encoding="utf-8", newline="") as file:
+                lines = [(line["id"], line["state"], line["attempts"]) for line in csv.DictReader(file)]
+            same = lines == [(row["id"], row["state"], str(row["attempts"])) for row in rows]
+            require(same, "results.csv and results.json differ")
+
+    def _rows_of(self, run_id):
+        names = ("id", "params", "state", "metrics", "folder", "seconds", "cost", "attempts", "error", "gpu", "notes")
+        cells = "from cell where run_id = ? and shard is null and state != 'removed' order by key"
+        rows = []
+        for values in self.query(f"select {', '.join(map(shown, names))} {cells}", run_id):
+            row = dict(zip(names, values, strict=True))
+            folder, parsed = row.pop("folder"), {name: json.loads(row[name]) for name in ("params", "metrics", "notes")}
+            rows.append(row | parsed | {"dir": folder and f"{folder}/out", "gpu": row["gpu"] or None})
+        return rows
 
     def _check_bill(self, name, known_rate, nonce):
         (low, high), bill = self.ledger_of(name).cost(self.now()), self.bill_of(name)

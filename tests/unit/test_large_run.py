@@ -6,6 +6,7 @@ import json
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
+from unittest.mock import Mock
 
 import anyio
 import pytest
@@ -160,14 +161,35 @@ def test_a_table_that_was_interrupted_loses_no_change(fleet, monkeypatch):
     run.folder.unlock()
 
 
-def test_only_the_changed_cells_of_the_run_that_asks_are_read_again(fleet):
+def test_a_cell_that_changes_between_two_pages_is_right_in_the_next_table(fleet, monkeypatch):
+    run, store = load(fleet, queued(600)), fleet.store
+    pages_by_key = store.pages_by_key
+
+    def with_changes(*arguments, **keys):
+        for page in pages_by_key(*arguments, **keys):
+            yield page
+            with store.transaction():
+                store.fail_cells([run.keys[0], run.keys[599]], "no luck")
+                store.set_cells([run.keys[1]], state=CellState.REMOVED)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(store, "pages_by_key", with_changes)
+        assert written_states(run)[:2] == [("id0", "queued"), ("id1", "queued")]
+    rows = written_states(run)
+    assert (*rows[:2], rows[-1]) == (("id0", "failed"), ("id2", "queued"), ("id599", "failed"))
+    run.folder.unlock()
+
+
+def test_a_table_reads_again_only_the_changed_cells_of_its_own_run(fleet, monkeypatch):
     run, other, store = load(fleet, queued(10)), load(fleet, queued(10)), fleet.store
-    assert store.take_changed_cells(run.id) == store.take_changed_cells(other.id) == set()
+    written_states(run)
     with store.transaction():
         store.fail_cells([run.keys[2], other.keys[3]], "no luck")
-    assert store.take_changed_cells(run.id) == {run.keys[2]}
-    assert store.take_changed_cells(run.id) == set()
-    assert store.take_changed_cells(other.id) == {other.keys[3]}
+    monkeypatch.setattr(store, "pages_by_key", Mock(wraps=store.pages_by_key))
+    written_states(run)
+    written_states(run)
+    assert [call.args[0] for call in store.pages_by_key.call_args_list] == [[run.keys[2]], []]
+    run.folder.unlock()
 
 
 def test_a_loaded_run_learns_its_durations_and_knows_its_unusual_cells(fleet):
@@ -177,12 +199,14 @@ def test_a_loaded_run_learns_its_durations_and_knows_its_unusual_cells(fleet):
     with store.transaction():
         store.set_cells([run.keys[-1]], failed_on="pod-1")
         store.set_cells([run.keys[-2]], runs_alone=True)
+        store.set_cells([run.keys[0]], sharded_cell="id0")  # its shards would be counted, and not its own row
     queue = anyio.run(fleet.load, run.row, run.folder, Credentials(), {}).queue
     queue.refit([], 0)
     works = [queue.work(place) for place in range(5996, 6000)]
     assert [work.weight for work in works] == pytest.approx([10, 100, 10, 100], rel=0.01)
     assert [work.failed_on for work in works] == [None, None, None, "pod-1"]
-    assert (queue._alone, queue.finished[0], len(queue)) == ({5998}, 5996, 4)
+    assert (queue._alone, queue.finished[0], len(queue)) == ({5998}, 5995, 4)
+    assert {value for axis, value in queue.passed_values if axis == "n"} == {f"n{n}" for n in range(1, 5996)}
 
 
 def test_a_loaded_run_counts_every_done_cell_and_finds_the_deleted_ones(fleet):

@@ -116,11 +116,12 @@ class RunController:
         run = self._run
         while True:
             began = anyio.current_time()
-            # The tick finds out whether the machine has slept, in which case running cells say nothing.
+            # Tick first: if the machine has slept, the running cells' elapsed times must not be learned from.
             apply(events.Ticked(run), events.RefitDue(run))
             if (pause := _pause_after(began)) > _SLOW_REFIT_SECONDS:
                 await anyio.sleep(pause)
                 began = anyio.current_time()
+                apply(events.Ticked(run), events.RefitDue(run))  # an update may have brought a new model meanwhile
             if finish := self._step(tasks):
                 return finish
             await anyio.sleep(max(_REST_SECONDS_A_POD * len(run.pods), _pause_after(began)))

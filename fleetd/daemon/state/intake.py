@@ -1,7 +1,7 @@
 """Takes in a run's cells a page at a time, so that a large grid does not hold up the pods of other runs."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
@@ -75,23 +75,27 @@ async def read_columns(
     return columns
 
 
-async def _read_outline(store: Store, run_id: str) -> tuple[list[int], Outline]:
-    """The keys and the outline of a run's cells.
-
-    Most columns matter for only a few cells: those that are unusual, and the results to learn from. Reading them for
-    the others would double the time, so there they are None.
-    """
-    columns = await read_columns(store, run_id, ["key", "params", "estimate", "variant", "state", IS_UNUSUAL])
-    keys, unusual = columns.pop("key"), columns.pop(IS_UNUSUAL)
-    done = [place for place, state in enumerate(columns["state"]) if state == "done" and not unusual[place]]
-    wanted = sorted([*compress(keys, unusual), *(keys[place] for place in sample_to_learn_from(done))])
-    others = [name for name in Outline._fields if name not in columns]
-    columns |= {name: [None] * len(keys) for name in others}
-    async for page in paced(store.pages_by_key(wanted, ["key", *others])):
-        places = [bisect_left(keys, key) for key in page.pop("key")]
-        for name, values in page.items():
-            for place, value in zip(places, values, strict=True):
+async def _read_some(
+    store: Store, keys: list[int], places: Iterable[int], names: Sequence[str]
+) -> dict[str, list[Any]]:
+    """Columns with an entry for each of `keys`. Those that are not at one of `places` are None."""
+    columns: dict[str, list[Any]] = {name: [None] * len(keys) for name in names}
+    async for page in paced(store.pages_by_key([keys[place] for place in places], ["key", *names])):
+        for key, *values in zip(*page.values(), strict=True):
+            place = bisect_left(keys, key)
+            for name, value in zip(names, values, strict=True):
                 columns[name][place] = value
+    return columns
+
+
+async def _read_outline(store: Store, run_id: str) -> tuple[list[int], Outline]:
+    """The keys and the outline of a run's cells. Reading every column of every cell would take twice as long."""
+    columns = await read_columns(store, run_id, ["key", "params", "estimate", "variant", "state", IS_UNUSUAL])
+    keys = columns.pop("key")
+    unusual = compress(range(len(keys)), columns.pop(IS_UNUSUAL))
+    sample = sample_to_learn_from([place for place, state in enumerate(columns["state"]) if state == "done"])
+    columns |= await _read_some(store, keys, unusual, ["failed_on", "sharded_cell", "shard", "runs_alone"])
+    columns |= await _read_some(store, keys, sample, ["seconds", "gpu", "pod", "overlap"])
     return keys, Outline(**columns)
 
 

@@ -149,7 +149,7 @@ async def _make_table(run: LiveRun, earlier: CarriedRows, pace: Pace) -> _Table:
     Make one call at a time. If it is interrupted, its rows stay stale, and the next call makes them.
     """
     table = _last_tables.setdefault(run, _Table())
-    new_keys = run.keys[len(table.json) :]
+    new_keys = run.keys[len(table.json) :]  # an update only ever adds keys, at the end
     table.stale.update(new_keys, run.store.take_changed_cells(run.id))
     pages = await _make_json_rows(run, table, pace)
 
