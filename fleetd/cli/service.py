@@ -58,7 +58,7 @@ def serve(lock_fd: int | None, *, foreground: bool) -> int:
 
     async def run() -> None:
         daemon = Daemon(home, lock, listen, foreground=foreground)
-        gc.freeze()  # what is loaded by now stays for good, and no collection need look through it again
+        gc.freeze()  # the imported modules are never freed, so garbage collections can skip them
         await daemon.serve()
 
     anyio.run(run)

@@ -34,7 +34,7 @@ class ChangeQueries(Connection):
         """
         changed, self._changed[run_id] = self._changed.get(run_id, set()), set()
         self._plain_rows(_TRIGGER)
-        # What users see of these comes from the rows of their shards.
+        # A split cell is shown from its shards' rows, which can change while its own does not. So it always counts.
         split = self._plain_rows("SELECT key FROM cell WHERE run_id = ? AND state = 'split'", run_id)
         changed.update(key for (key,) in split)
         return changed

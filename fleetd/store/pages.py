@@ -80,7 +80,7 @@ class PageQueries(Connection):
     def _row_pages(
         self, run_id: str, selected: Iterable[str], size: int, which: str, *values: object
     ) -> Iterator[list[Any]]:
-        """The rows that meet the SQL condition `which`, for each range of `size` keys. `values` fill its marks."""
+        """For each range of `size` keys, the rows that meet `which`, an SQL condition with parameters `values`."""
         ((first, last),) = self._plain_rows(_KEY_RANGE, run_id)
         # The + keeps SQLite from using the index on run_id, which would make it read the whole run for each page.
         query = (

@@ -42,7 +42,7 @@ _VERIFY_GRACE_SECONDS = 60  # how long a cancelled run waits for `verify`
 
 
 def _pause_after(began: float) -> float:
-    """As long as the work that started at `began` took, so that a command's request can be answered in between."""
+    """The seconds to pause after work that started at `began`: as long as it took, so that commands get answers."""
     return min(_LONG_ROUND_SECONDS, anyio.current_time() - began)
 
 

@@ -78,7 +78,7 @@ async def read_columns(
 async def _read_some(
     store: Store, keys: list[int], places: Iterable[int], names: Sequence[str]
 ) -> dict[str, list[Any]]:
-    """Columns with an entry for each of `keys`. Those that are not at one of `places` are None."""
+    """Read the columns `names` for the cells at `places`. Each list is as long as `keys`, with None elsewhere."""
     columns: dict[str, list[Any]] = {name: [None] * len(keys) for name in names}
     async for page in paced(store.pages_by_key([keys[place] for place in places], ["key", *names])):
         for key, *values in zip(*page.values(), strict=True):

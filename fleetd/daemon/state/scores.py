@@ -10,5 +10,5 @@ from fleetd.daemon.state.run import LiveRun
 
 
 def keys_to_score(run: LiveRun, *, with_failed: bool) -> Iterator[list[int]]:
-    """In pages, for the run's current scorer."""
+    """The keys of the results that the run's current scorer, or a merge, has yet to process, a page at a time."""
     return run.store.keys_to_score(run.id, run.spec.score.id if run.spec.score else "", with_failed=with_failed)
