@@ -11,8 +11,10 @@ demo: .venv/demo.stamp
 test: .venv/test.stamp
 	.venv/bin/pytest -n 5 --dist worksteal -m 'not slow'
 
+# A simulation keeps a core busy, so they run apart, one on each core. Beside them, other tests starve and time out.
 test-slow: .venv/test.stamp .venv/skypilot/bin/sky
-	.venv/bin/pytest -n 8 --dist worksteal -m slow
+	.venv/bin/pytest -n 6 --dist worksteal -m slow --ignore tests/sim
+	.venv/bin/pytest -n logical --dist worksteal -m slow tests/sim
 
 test-all: test test-slow
 
