@@ -194,6 +194,30 @@ def test_services_that_only_write_a_file_run_side_by_side_and_share_a_server(new
     assert [answer(pod, pod.stage()) for pod in pods] == ["judge", "judge"]
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_burst_of_other_calls_to_a_stranger_is_not_blamed_on_ready(new_pod, outsider, port):
+    outsider(port, "judge")
+    ready = "touch asked; while [ -e asked ]; do sleep 0.05; done"
+    pod = start(new_pod(), "sleep 100", hidden(port), ready=ready)
+    step, asked, tries = pod.stage(), pod.folder / "work/asked", 0
+
+    # The calls end when the cell runs, or with the fourth try of `ready`, so a pause after the tries would miss them.
+    def call_and_see_if_over():
+        nonlocal tries
+        is_asked = asked.exists()
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            assert connection.recv(99) == b"judge"
+        if is_asked:
+            tries += 1
+            asked.unlink()
+        return tries == 4 or (pod.out(step) / "by").exists()
+
+    wait_for(call_and_see_if_over)
+    assert answer(pod, step) == "judge"
+    assert tries > 1, "the pod never suspected the port"
+
+
 def test_each_pod_gets_a_port_that_is_free_and_its_own(new_pod, outsider, port):
     outsider(port)
     own = '"$FLEETD_PORT"'

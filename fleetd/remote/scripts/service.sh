@@ -92,20 +92,31 @@ wait_for_free_ports() {
 
 is_starting() { service_is_running && ! failed_to_bind; }
 
-# The ports that `ready` calls, for a service that has no listener. Others call ports too, so a port counts only if it
-# is called in each of three more tries, and not in a pause.
-find_ports_that_ready_calls() {
-    called=$(print_ports_called "$connections")
-    for try in 1 2 3; do
-        [ -n "$called" ] || return 0
-        connections=$(print_connections)
-        run_phase recheck "$RECHECK_TIMEOUT"
-        rm -f "$step_folder.pid" "$step_folder.cause" "$step_folder.ended"
-        called=$(print_new "$(print_new "$(print_ports_called "$connections")" "$called")" "$called")
-    done
+# Tries `ready` again, and keeps in $called only the ports that were called meanwhile.
+keep_ports_called_by_ready() {
+    [ -n "$called" ] || return 0
+    connections=$(print_connections)
+    run_phase recheck "$RECHECK_TIMEOUT"
+    rm -f "$step_folder.pid" "$step_folder.cause" "$step_folder.ended"
+    called=$(print_new "$(print_new "$(print_ports_called "$connections")" "$called")" "$called")
+}
+
+drop_ports_called_in_a_pause() {
+    [ -n "$called" ] || return 0
     connections=$(print_connections)
     sleep 1
     called=$(print_new "$(print_ports_called "$connections")" "$called")
+}
+
+# The ports that `ready` calls, for a service that has no listener. Others call ports too, so a port counts only if it
+# is called in each of three more tries, and not in a pause. The pause comes between tries, so that another program's
+# burst of calls that spans the tries also shows in the pause.
+find_ports_that_ready_calls() {
+    called=$(print_ports_called "$connections")
+    keep_ports_called_by_ready
+    drop_ports_called_in_a_pause
+    keep_ports_called_by_ready
+    keep_ports_called_by_ready
 }
 
 # For a service that is ready, though no command names its port and it has no listener. Something else may have
