@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 from collections import Counter
+from contextlib import nullcontext
 
 import pytest
 
@@ -59,6 +60,16 @@ def lacking(reason):
 @pytest.fixture
 def boxes():
     lacking(box.why_unavailable())
+
+
+@pytest.fixture
+def own_network():
+    """A pod that starts a service watches all connections on its machine. This hides those of other tests.
+
+    Ask for it before any fixture that opens a socket. It does nothing on a machine that can't run boxes.
+    """
+    with nullcontext() if box.why_unavailable() else box.private_loopback():
+        yield
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ import fleetd
 from tests.e2e.paid import gated, open_gates, paid_grid
 from tests.user import SCORE
 
+pytestmark = pytest.mark.usefixtures("own_network")
+
 PROMPT = """it's "$HOME", `id`; a=b\nand a second line"""
 
 

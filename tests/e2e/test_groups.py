@@ -8,6 +8,8 @@ import pytest
 from tests.e2e.paid import gated, open_gates, paid_grid
 from tests.user import SCORE
 
+pytestmark = pytest.mark.usefixtures("own_network")
+
 MATRIX = {"model": [{"id": "a", "size": 1}, {"id": "b", "size": 2}], "n": [1, 2, 3]}
 SERVE = (
     'echo "serve $model_id" >>{log}; echo "$model_id $$" >served; trap "rm served" EXIT; while :; do sleep 0.1; done'

@@ -43,7 +43,7 @@ def edit_and_submit_twice(user, write_grid):
 
 
 @pytest.mark.slow
-def test_a_local_pod_is_adopted(user):
+def test_a_local_pod_is_adopted(own_network, user):
     said = edit_and_submit_twice(user, lambda **keys: user.grid(1, pods={"max": 1}, **keys))
     assert "can't stop itself, so the daemon ends it" in said
     first_run = json.loads(user("runs", "--json").stdout)[1]["run"]

@@ -7,6 +7,8 @@ import pytest
 from tests.user import SCORE
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.usefixtures("own_network")
+
 
 @pytest.mark.slow
 def test_cells_share_a_service_and_each_goes_on_from_its_own_checkpoint(user, tmp_path):

@@ -4,6 +4,8 @@ import pytest
 
 from tests.user import SCORE
 
+pytestmark = pytest.mark.usefixtures("own_network")
+
 SERVICE = {"run": 'echo "loading $n with $TOKEN on $FLEETD_PORT"; touch up$n; exec sleep 600', "ready": "test -f up$n"}
 
 

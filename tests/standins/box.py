@@ -9,7 +9,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
@@ -40,6 +40,19 @@ def why_unavailable():
     if subprocess.run(["unshare", "-mnpf", "true"], capture_output=True, env={"PATH": SYSTEM_PATH}).returncode:
         return "namespaces need root"
     return None
+
+
+@contextmanager
+def private_loopback():
+    """Moves this thread, and all that it starts meanwhile, to a network that has only a loopback of its own."""
+    libc = ctypes.CDLL(None)
+    with Path("/proc/thread-self/ns/net").open() as before:
+        assert libc.unshare(_CLONE_NEWNET) == 0
+        try:
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True, env={"PATH": SYSTEM_PATH})
+            yield
+        finally:
+            assert libc.setns(before.fileno(), _CLONE_NEWNET) == 0
 
 
 def nvidia_smi(cards, folder="/usr/local/bin", cuda="12.8"):

@@ -44,7 +44,7 @@ def pod(shell, tmp_path):
 
 
 @pytest.fixture(params=["dash", pytest.param("busybox", marks=pytest.mark.slow)])
-def new_pod(request, tmp_path):
+def new_pod(request, tmp_path, own_network):
     """Makes pods with the scripts installed: on this machine's programs, or on busybox's alone."""
     lacking(None if shutil.which(request.param) else f"{request.param} is not installed")
     path = busybox_only(tmp_path / "bin") if request.param == "busybox" else None
