@@ -11,9 +11,9 @@ demo: .venv/demo.stamp
 test: .venv/test.stamp
 	.venv/bin/pytest -n 5 --dist worksteal -m 'not slow'
 
-# A simulation keeps a core busy, so they run apart, one on each core. Beside them, other tests starve and time out.
+# The simulations run apart, one on each core. They keep the cores so busy that other tests would time out beside them.
 test-slow: .venv/test.stamp .venv/skypilot/bin/sky
-	.venv/bin/pytest -n 6 --dist worksteal -m slow --ignore tests/sim
+	.venv/bin/pytest -n 4 --dist worksteal -m slow --ignore tests/sim
 	.venv/bin/pytest -n logical --dist worksteal -m slow tests/sim
 
 test-all: test test-slow
