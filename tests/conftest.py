@@ -27,6 +27,7 @@ def pytest_collection_modifyitems(items):
             cases[item.function] += 1
             if cases[item.function] > limit.args[0]:
                 item.add_marker(pytest.mark.slow)
+    items.sort(key=lambda item: item.get_closest_marker("mostly_waits") is None)
 
 
 def pytest_collection_finish():

@@ -7,6 +7,8 @@ import pytest
 
 from tests.standins.runpod import KEY
 
+pytestmark = pytest.mark.mostly_waits
+
 
 def live_check(user, *flags, code=0):
     """Each subject's verdict."""

@@ -13,6 +13,8 @@ from tests.conftest import lacking
 from tests.user import SCORE
 from tests.waiting import wait_for
 
+pytestmark = pytest.mark.mostly_waits
+
 ROOT = Path(__file__).parents[2]
 COUNTED = f'echo "$n $SLURM_JOB_ID" >>~/starts; {SCORE}'
 GATED = f'echo "$n $SLURM_JOB_ID" >>~/starts; until [ "$n" = 1 -o -e ~/gate ]; do sleep 0.1; done; {SCORE}'
