@@ -65,9 +65,9 @@ def boxes():
 
 @pytest.fixture
 def own_network():
-    """A pod that starts a service watches all connections on its machine. This hides those of other tests.
+    """Hides other tests' connections from a pod, which watches them all when it starts a service.
 
-    Ask for it before any fixture that opens a socket. It does nothing on a machine that can't run boxes.
+    Ask for it before any fixture that opens a socket. It does nothing where the tests with real pods are skipped.
     """
     with nullcontext() if box.why_unavailable() else box.private_loopback():
         yield

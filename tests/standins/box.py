@@ -42,17 +42,21 @@ def why_unavailable():
     return None
 
 
+def _enter_network(namespace):
+    """Moves this thread to the network namespace that an open file of /proc stands for."""
+    assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+
+
 @contextmanager
 def private_loopback():
     """Moves this thread, and all that it starts meanwhile, to a network that has only a loopback of its own."""
-    libc = ctypes.CDLL(None)
     with Path("/proc/thread-self/ns/net").open() as before:
-        assert libc.unshare(_CLONE_NEWNET) == 0
+        assert ctypes.CDLL(None).unshare(_CLONE_NEWNET) == 0
         try:
             subprocess.run(["ip", "link", "set", "lo", "up"], check=True, env={"PATH": SYSTEM_PATH})
             yield
         finally:
-            assert libc.setns(before.fileno(), _CLONE_NEWNET) == 0
+            _enter_network(before)
 
 
 def nvidia_smi(cards, folder="/usr/local/bin", cuda="12.8"):
@@ -112,7 +116,7 @@ class Box:
 
     def _enter(self):
         with Path(f"/proc/{self._process.pid}/ns/net").open() as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), _CLONE_NEWNET) == 0
+            _enter_network(namespace)
 
     def listen_inside(self, port):
         return self._inside.submit(socket.create_server, ("127.0.0.1", port)).result()

@@ -203,7 +203,7 @@ def test_a_burst_of_other_calls_to_a_stranger_is_not_blamed_on_ready(new_pod, ou
     step, asked, tries = pod.stage(), pod.folder / "work/asked", 0
 
     # The calls end when the cell runs, or with the fourth try of `ready`, so a pause after the tries would miss them.
-    def call_and_see_if_over():
+    def call_the_stranger():
         nonlocal tries
         is_asked = asked.exists()
         with socket.create_connection(("127.0.0.1", port)) as connection:
@@ -213,7 +213,7 @@ def test_a_burst_of_other_calls_to_a_stranger_is_not_blamed_on_ready(new_pod, ou
             asked.unlink()
         return tries == 4 or (pod.out(step) / "by").exists()
 
-    wait_for(call_and_see_if_over)
+    wait_for(call_the_stranger)
     assert answer(pod, step) == "judge"
     assert tries > 1, "the pod never suspected the port"
 
